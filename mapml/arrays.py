@@ -1,0 +1,112 @@
+"""Precision and tracing.
+
+Outside a JAX trace the edge of the library computes in NumPy, which compiles nothing. Under the caller's
+`jit` or `vmap` the same lines run in `jax.numpy`. `namespace` and `may_hold` let them be written once.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+
+from mapml.errors import InputError
+
+Array: TypeAlias = Any  # a NumPy array, a JAX array or a tracer
+Tree: TypeAlias = Any
+Params: TypeAlias = dict[str, Any]
+T = TypeVar("T")
+
+
+def static(**options: Any) -> Any:
+    """A field of a `record` that selects the compiled program instead of being passed to it."""
+    return dataclasses.field(metadata={"static": True}, **options)
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def record(cls: type[T]) -> type[T]:
+    """Make a class a frozen dataclass and a pytree."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+
+
+def is_traced(*trees: Tree) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def under_trace() -> bool:
+    """Whether the caller is inside `jit`, `vmap` or `grad`, even if it passed us no tracer."""
+    current = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return current != get_opaque_trace_state()
+
+
+def namespace(*trees: Tree) -> Any:
+    return jnp if is_traced(*trees) else np
+
+
+def may_hold(condition: Array) -> bool:
+    """False only if `condition` is known to be false everywhere, so work that depends on it can be skipped."""
+    return is_traced(condition) or bool(np.any(condition))
+
+
+def choose(condition: Array, if_true: T, if_false: T) -> T:
+    """One of two like trees."""
+    if not is_traced(condition):
+        return if_true if condition else if_false
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def as_array(value: Any, dtype: Any = None) -> Array:
+    return namespace(value).asarray(value, dtype)
+
+
+def as_float(value: Any) -> Array:
+    """float64 on the host, the caller's precision under a trace."""
+    return as_array(value, float)
+
+
+def to_host(tree: T) -> T:
+    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.core.Tracer) else np.asarray(leaf), tree)
+
+
+def working_dtype() -> np.dtype:
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
+
+
+def cast(tree: T) -> T:
+    """Every leaf as a float of the working precision, so that a 1 and a 1.0 share one compiled program."""
+    dtype = working_dtype()
+    return jax.tree.map(lambda leaf: (jnp if isinstance(leaf, jax.core.Tracer) else np).asarray(leaf, dtype), tree)
+
+
+def epsilon() -> float:
+    return float(np.finfo(working_dtype()).eps)
+
+
+def as_key(key: Any) -> Array:
+    if isinstance(key, bool) or not isinstance(key, int | np.integer | jax.Array | np.ndarray):
+        raise InputError(f"key must be an integer or a JAX key, not {key!r}.")
+    is_seed = np.ndim(key) == 0 and jnp.issubdtype(jnp.result_type(key), jnp.integer)
+    return jax.random.key(key) if is_seed else key
+
+
+@contextmanager
+def precision(dtype: Any = None) -> Iterator[None]:
+    """Compute in `dtype` (float64 by default, float32 on a TPU) without touching any global setting.
+
+    Under the caller's trace their precision is kept: JAX cannot mix the two in one program.
+    """
+    if dtype is not None and dtype not in (np.float32, np.float64, float, "float32", "float64"):
+        raise InputError(f"dtype must be float32 or float64, not {dtype!r}.")
+    if under_trace():
+        double = working_dtype() == np.float64
+    elif dtype is None:
+        double = jax.default_backend() != "tpu"
+    else:
+        double = np.dtype(dtype) == np.float64
+    with jax.enable_x64(double), jax.default_matmul_precision("highest"), np.errstate(all="ignore"):
+        yield

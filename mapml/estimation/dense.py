@@ -1,0 +1,143 @@
+"""The path for up to a thousand parameters: steer with Gauss-Newton, finish with Newton, then judge."""
+
+import numpy as np
+
+from mapml.arrays import Array, choose, epsilon, may_hold, namespace
+from mapml.estimation import diagnosis
+from mapml.estimation.search import Outcome, Search
+from mapml.model import ReadyLikelihood
+from mapml.objective.curvature import Order
+from mapml.objective.design import POLISH_UP_TO_ROWS
+from mapml.objective.problem import Problem
+from mapml.solvers.geometry import Geometry, is_flat
+from mapml.solvers.newton import Point
+from mapml.status import Status
+
+_STEERING_TOLERANCE = 1e-7
+_NOISE_STEPS = 150
+_STEPS_ON_SAMPLED_CURVATURE = 12
+
+
+def solve(search: Search, start: Array, tolerance: float | None) -> Outcome:
+    """Find and judge the mode nearest `start`. `tolerance` is in nats per parameter."""
+    problem = search.problem
+    is_large = problem.objective.rows.count > POLISH_UP_TO_ROWS
+    if tolerance is None and is_large:
+        tolerance = diagnosis.CERTIFIED
+    if problem.sample is not None and tolerance is not None:
+        shortcut = _from_sample(search, start, tolerance)
+        if shortcut is not None:
+            return shortcut
+    point = steer(search, start, prior_weight=1.0)
+    outcome = finish(search, point, tolerance)
+    if _noise_can_hide_signal(problem):
+        # From a start that explains nothing, a tight prior can hold the fit at a mode that calls it all noise.
+        other = steer(search, steer(search, start, prior_weight=0.0)[0], prior_weight=1.0)
+        if may_hold(_differ(other[0], outcome)):
+            rival = finish(search, other, tolerance)
+            outcome = choose(diagnosis.improves(rival, outcome), rival, outcome)
+    return outcome
+
+
+def steer(search: Search, vector: Array, prior_weight: float) -> tuple[Array, Geometry | None]:
+    """Get near a mode. Far from one, Gauss-Newton curvature is a better guide than the Hessian."""
+    problem = search.problem
+    signal, noise = problem.free & ~problem.is_noise, problem.free & problem.is_noise
+
+    def run(free: Array, geometry: Geometry | None = None, **options: object) -> Point:
+        options |= {"prior_weight": prior_weight}
+        return search.newton(vector, free, Order.GAUSS_NEWTON, _STEERING_TOLERANCE, geometry, **options)  # type: ignore[arg-type]
+
+    if problem.noise.least_squares:
+        # With the scale profiled out this is least squares; for a linear function, its closed form in one step.
+        point = run(signal, profile=True)
+        vector, geometry = point.params, _rescaled(point)
+        if _scale_is_a_logarithm(problem):
+            vector = vector + noise * namespace(point).log(point.unit)
+            if not may_hold(noise.sum() > 1):
+                return vector, geometry
+        return run(noise, geometry, most=_NOISE_STEPS).params, geometry
+    if problem.is_linear and prior_weight:
+        return vector, None
+    if problem.noise.names:
+        vector = run(noise, most=_NOISE_STEPS).params
+    point = run(problem.free)
+    return point.params, point.geometry
+
+
+def finish(search: Search, near: tuple[Array, Geometry | None], tolerance: float | None) -> Outcome:
+    """Newton steps to the mode, with coordinates that belong on a bound set there, and the verdict."""
+    problem = search.problem
+    nats = polished() if tolerance is None else tolerance * problem.space.size
+    point = search.newton(near[0], problem.free, Order.EXACT, nats, near[1])
+    pinned = diagnosis.on_bounds(problem, point) * (tolerance is None)
+    collapsed = diagnosis.has_collapsed(problem, point.report, point.rounding)
+    free = problem.free & (pinned == 0) & ~(collapsed & problem.is_noise)
+    order = namespace(collapsed).where(collapsed, Order.GAUSS_NEWTON, Order.EXACT)
+    if may_hold(free != problem.free):
+        point = search.newton(point.params, free, order, nats, point.geometry)
+    outcome = diagnosis.judge(search, point, free, order, pinned, collapsed, max(nats, diagnosis.CERTIFIED * len(free)))
+    if tolerance is not None and may_hold(outcome.weak.any() | (outcome.status > Status.EXACT_FIT)):
+        # A loose tolerance cannot tell a fault from a mode that is merely far from quadratic.
+        return finish(search, (point.params, point.geometry), None)
+    if problem.is_regression and not problem.is_linear:
+        outcome = _with_regression_axes(search, outcome, free)
+    return outcome
+
+
+def polished() -> float:
+    """A Newton step from this close, in nats, lands within rounding of the mode."""
+    return 50 * epsilon() if epsilon() < 1e-10 else 1e-7
+
+
+def _with_regression_axes(search: Search, outcome: Outcome, free: Array) -> Outcome:
+    """Regression packages take their errors from J'J rather than the Hessian."""
+    geometry = search.look(outcome.vector, free, Order.GAUSS_NEWTON, outcome.geometry)[0].geometry
+    sound = outcome._replace(geometry=geometry, axes=geometry.basis * free[:, None], weak=is_flat(geometry))
+    return choose(outcome.weak.any(), outcome, sound)
+
+
+def _from_sample(search: Search, start: Array, tolerance: float) -> Outcome | None:
+    """Solve on a sample of the rows, then correct on all of them. None if the sample cannot stand for them."""
+    problem = search.problem
+    rough = Search(problem.on_sample(), search.limit)
+    guess = solve(rough, start, diagnosis.CERTIFIED)
+    if guess.status != Status.CONVERGED or guess.weak.any() or guess.pinned.any():
+        return None
+    free, nats = problem.free, tolerance * problem.space.size
+    order = Order.GAUSS_NEWTON if problem.is_regression else Order.EXACT
+    vector, sampled = guess.vector, guess.geometry
+    if problem.objective.noise_names is not None:
+        point = search.newton(vector, free, Order.NONE, 30 * nats, sampled, most=_STEPS_ON_SAMPLED_CURVATURE)
+        vector = point.params + free * point.newton_step
+    point = search.newton(vector, free, order, nats, sampled, most=_STEPS_ON_SAMPLED_CURVATURE)
+    # The sample showed the mode to be sound. That carries over only if all the rows curve the same way.
+    stretch = np.linalg.svdvals(point.geometry.root @ sampled.basis)
+    if not (np.isfinite(point.value) and point.decrement <= nats and 0.5 < stretch.min() <= stretch.max() < 2):
+        return None
+    return diagnosis.accept(point, free, Status.CONVERGED)
+
+
+def _noise_can_hide_signal(problem: Problem) -> bool:
+    on_signal = [
+        prior is not None and slot.path[0] not in problem.noise.names
+        for prior, slot in zip(problem.priors, problem.space.slots, strict=True)
+    ]
+    return bool(problem.noise.names and problem.objective.priors and any(on_signal))
+
+
+def _differ(vector: Array, outcome: Outcome) -> Array:
+    """Whether `vector` is over a standard error from a sound outcome in some coordinate."""
+    errors = (outcome.axes**2).sum(axis=1) ** 0.5
+    return (outcome.status > Status.EXACT_FIT) | (abs(vector - outcome.vector) > 2 * errors).any()
+
+
+def _scale_is_a_logarithm(problem: Problem) -> bool:
+    places = [r for r, s in zip(problem.regions, problem.space.slots, strict=True) if s.path[0] in problem.noise.names]
+    return isinstance(problem.model.likelihood, ReadyLikelihood) and all(r.positive for r in places)
+
+
+def _rescaled(point: Point) -> Geometry:
+    """The geometry in nats, from one measured at a profiled scale."""
+    geometry = point.geometry
+    return geometry._replace(basis=geometry.basis * point.unit, root=geometry.root / point.unit)

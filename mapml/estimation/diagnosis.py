@@ -1,0 +1,170 @@
+"""A flat gradient is not an optimum. These are the tests behind each `Status`.
+
+They are written without branches on values, so that they also run under the caller's `jit` and `vmap`.
+"""
+
+import numpy as np
+
+from mapml.arrays import Array, choose, epsilon, may_hold, namespace
+from mapml.estimation.search import Outcome, Search
+from mapml.objective.curvature import Report
+from mapml.objective.problem import Problem
+from mapml.solvers.geometry import is_flat
+from mapml.solvers.newton import Point
+from mapml.status import Status
+
+CERTIFIED = 5e-5  # nats per parameter: 0.01 standard deviations
+SAME_VALUE = 1e-3  # nats
+_STABLE = 0.05  # the change in curvature that a mode tolerates within a few Newton steps of itself
+_RUNAWAY = 25.0  # how far the log of a distance to a bound falls before it counts as a collapse
+
+
+def judge(
+    search: Search, point: Point, free: Array, order: Array, pinned: Array, collapsed: Array, nats: float
+) -> Outcome:
+    """The verdict on the point at which Newton steps ended."""
+    problem, xp = search.problem, namespace(point, free)
+    arrived = (point.decrement <= xp.maximum(nats, 4 * point.rounding**2)) & xp.isfinite(point.value)
+    axes, weak, saddle = _test_curvature(search, point, free, order, arrived)
+    weak = weak & arrived
+    runs_away = xp.asarray(False)
+    if may_hold(weak):
+        runs_away = _runs_away(search, point, free, axes * weak)
+    falling = falls_to_bound(problem, point.params) & ~arrived
+    status = first_that_holds(
+        (collapsed & ~residuals_vanish(point.report), Status.NO_OPTIMUM),
+        (falling.any() | (runs_away & weak.any()), Status.NO_OPTIMUM),
+        (~arrived & search.exhausted, Status.MAX_STEPS),
+        (~arrived | saddle.any(), Status.STALLED),
+        (collapsed & only_interpolates(problem, free, weak), Status.NO_OPTIMUM),
+        (weak.any(), Status.NOT_IDENTIFIED),
+        (collapsed, Status.EXACT_FIT),
+    )
+    outcome = choose(arrived & ~weak.any(), accept(point, free, status), _as_it_stands(point, free, status))
+    suspects = falling | (collapsed & problem.is_noise)
+    return outcome._replace(axes=axes, weak=weak | saddle, suspects=suspects, pinned=pinned)
+
+
+def accept(point: Point, free: Array, status: Array) -> Outcome:
+    """The outcome after one last Newton step, which needs no pass over the rows."""
+    outcome = _as_it_stands(point, free, status)
+    return outcome._replace(vector=point.params + free * point.newton_step, value=point.value - point.decrement)
+
+
+def improves(new: Outcome, old: Outcome) -> Array:
+    """Lower wins; but an interior mode beats a runaway, and of two equals the sounder one wins."""
+    lower = (new.value < old.value - SAME_VALUE) | ((new.value < old.value + SAME_VALUE) & (new.status < old.status))
+    rescues = (old.status == Status.NO_OPTIMUM) & (new.status <= Status.EXACT_FIT)
+    spoils = (new.status == Status.NO_OPTIMUM) & (old.status <= Status.EXACT_FIT)
+    return rescues | (lower & ~spoils)
+
+
+def on_bounds(problem: Problem, point: Point) -> Array:
+    """-1 or 1 for each coordinate that has all but reached a bound, and would go on towards it.
+
+    Near an optimum on a bound the objective is exponential in the coordinate, so Newton steps stay long while
+    their gain vanishes.
+    """
+    xp, step = namespace(point, problem.edges), point.newton_step
+    settled = point.decrement < xp.maximum(epsilon() ** 0.6, 4 * point.rounding**2)
+    heading = xp.where((step < -0.2) & (problem.edges > 0), -1, (step > 0.2) & (problem.edges > 1))
+    return heading * (settled & problem.free & ~has_collapsed(problem, point.report, point.rounding))
+
+
+def has_collapsed(problem: Problem, report: Report, rounding: Array) -> Array:
+    """Whether the noise scale is within about a hundred roundings of the targets or of the outputs."""
+    sums = report.sums
+    if not problem.noise.may_collapse:
+        return np.False_
+    return (sums.wall > 8.0**-4 * namespace(sums).minimum(sums.targets, 1e3)) | (rounding**2 > sums.targets / 100**2)
+
+
+def first_that_holds(*cases: tuple[Array, Status]) -> Array:
+    status: Array = np.int32(Status.CONVERGED)
+    for condition, candidate in reversed(cases):
+        status = choose(condition, np.int32(candidate), status)
+    return status
+
+
+def signal_rank(problem: Problem, free: Array, weak: Array) -> Array:
+    """How many independent parameters, apart from the noise's, the fit used."""
+    return (free & ~problem.is_noise).sum() - weak.sum()
+
+
+def spare_targets(problem: Problem, free: Array, weak: Array) -> Array:
+    """Distinct targets beyond those that the parameters could interpolate."""
+    y, weights = problem.data.y, problem.data.weights
+    return (len(y) if weights is None else (weights > 0).sum()) * y[0].size - signal_rank(problem, free, weak)
+
+
+def only_interpolates(problem: Problem, free: Array, weak: Array) -> Array:
+    """Under a prior, an exact fit with no rows to spare is the scale collapsing, and no answer."""
+    return (spare_targets(problem, free, weak) <= 0) & problem.with_prior
+
+
+def _as_it_stands(point: Point, free: Array, status: Array) -> Outcome:
+    none, axes = np.zeros(len(free), bool), point.geometry.basis * free[:, None]
+    return Outcome(
+        point.params,
+        point.value,
+        point.report,
+        status,
+        point.decrement,
+        point.geometry,
+        axes,
+        none,
+        none,
+        none.astype(int),
+    )
+
+
+def _test_curvature(
+    search: Search, point: Point, free: Array, order: Array, arrived: Array
+) -> tuple[Array, Array, Array]:
+    """Axes of the curvature, those that are flat or unstable, and those that curve down.
+
+    At a true mode the Hessian is all but constant across the last Newton step (Kantorovich's condition).
+    On the way to separation, or along a ridge whose curvature is rounding, it changes by its own size.
+    """
+    geometry, xp = point.geometry, namespace(point, free)
+    flat, axes = is_flat(geometry), geometry.basis * free[:, None]
+    if not may_hold(arrived):
+        return axes, flat, xp.zeros_like(flat)
+    beyond = 3 * point.newton_step * (point.decrement > 4 * point.rounding**2)
+    nearby = point.params + free * beyond + epsilon() ** 0.5 * (axes @ ~flat)
+    curvature = search.look(nearby, free, order, geometry)[1]
+    # Both are zero along held coordinates, and the identity along the rest.
+    expected = (geometry.root @ axes) * ~flat
+    change = (curvature - expected.T @ expected) * (~flat & ~flat[:, None])
+    change = xp.clip(xp.nan_to_num(change, nan=1e6), -1e6, 1e6)
+    if not may_hold(flat.any() | (xp.linalg.norm(change) > _STABLE)):
+        return axes, flat, flat
+    values, rotation = xp.linalg.eigh(change + xp.diag(-1e7 * flat))
+    saddle = (abs(values + 2) < _STABLE) & arrived
+    return axes @ rotation, (abs(values) > _STABLE) & ~saddle, saddle
+
+
+def _runs_away(search: Search, point: Point, free: Array, weak_axes: Array) -> Array:
+    """Whether the fit came along the weak axes downhill, and could go as far again at no cost."""
+    xp, metric = namespace(point, weak_axes), point.geometry.metric
+    metric = xp.where(metric > 0, metric, 1.0)
+    scaled = metric[:, None] * weak_axes
+    scaled = scaled / xp.maximum(xp.linalg.norm(scaled, axis=0), epsilon())
+    projection = scaled @ xp.linalg.pinv(scaled)
+    found = xp.asarray(False)
+    for origin in (search.problem.start, 0.0):
+        way = free * (projection @ (metric * (point.params - origin))) / metric
+        onward, back = (search.at(point.params + sign * way).value - point.value for sign in (1, -1))
+        found = found | ((onward < CERTIFIED + 64 * epsilon() * abs(point.value)) & (back > 0.1))
+        if not may_hold(~found):
+            break
+    return found
+
+
+def falls_to_bound(problem: Problem, vector: Array) -> Array:
+    travelled = vector - problem.start
+    return ((problem.edges > 0) & (travelled < -_RUNAWAY)) | ((problem.edges > 1) & (travelled > _RUNAWAY))
+
+
+def residuals_vanish(report: Report) -> Array:
+    return report.sums.squares < 100 * report.sums.targets

@@ -1,0 +1,122 @@
+"""Runs solvers on a problem, within one budget of steps."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from mapml.arrays import Array, cast, namespace, to_host, working_dtype
+from mapml.objective.curvature import Order, Report, Request, measure
+from mapml.objective.density import Objective, Sums
+from mapml.objective.problem import Problem
+from mapml.solvers import loop
+from mapml.solvers.geometry import Geometry, identity
+from mapml.solvers.newton import Point, directions, initial_state, newton
+
+_MOST_LOG_STEP = 3.0  # in a coordinate that is the log of a distance to a bound
+_WORK_IN_FIRST_LEG = 2e9
+
+
+class Outcome(NamedTuple):
+    """Where a search ended, and the verdict on it."""
+
+    vector: Array
+    value: Array
+    report: Report
+    status: Array
+    gap: Array  # nats that a Newton step would still gain
+    geometry: Any  # None above the dense limit
+    axes: Array | None  # columns: the covariance is axes @ axes.T over the sound ones
+    weak: Array  # axes along which the curvature is absent or cannot be trusted
+    suspects: Array  # coordinates that a message should name
+    pinned: Array  # -1 or 1 for a coordinate that sits on the bound in that direction, else 0
+
+
+@dataclasses.dataclass
+class Search:
+    """Bookkeeping on the host, shared by every stage that one start goes through."""
+
+    problem: Problem
+    limit: int
+    advance: Callable[[int], object] = lambda steps: None  # a progress bar
+    steps: Array = 0
+    history: list[np.ndarray] = dataclasses.field(default_factory=list)
+
+    @property
+    def exhausted(self) -> Array:
+        return self.steps >= self.limit
+
+    def complete(self, leg: Callable[..., loop.Run], run: loop.Run, tolerance: Array, most: Array) -> loop.Run:
+        tolerance, xp = cast(tolerance), namespace(self.steps, most)
+        limit = xp.asarray(xp.clip(self.limit - self.steps, 1, most), np.int32)
+
+        def watch(values: np.ndarray) -> None:
+            self.advance(len(values))
+            self.history.append(values)
+
+        run = loop.complete(lambda r, n: leg(r, tolerance, n), run, tolerance, limit, self._first_leg(), watch)
+        self.steps = self.steps + run.steps
+        return run
+
+    def newton(
+        self,
+        start: Array,
+        free: Array,
+        order: Any,
+        tolerance: Array,
+        geometry: Geometry | None = None,
+        *,
+        most: int | None = None,
+        profile: bool = False,
+        prior_weight: Array = 1.0,
+    ) -> Point:
+        """Minimise over the `free` coordinates, until a Newton step would gain under `tolerance` nats."""
+        leg, run = self._begin(start, free, order, geometry, profile, prior_weight)
+        return self.complete(leg, run, tolerance, most or self.limit).state.point
+
+    def look(self, at: Array, free: Array, order: Any, geometry: Geometry | None) -> tuple[Point, Array]:
+        """The quadratic model at a point, and the curvature there along the axes of `geometry`."""
+        leg, run = self._begin(at, free, order, geometry, False, 1.0)
+        state = to_host(leg(run, cast(0), np.int32(1))).state
+        return state.point, state.curvature
+
+    def at(self, vector: Array) -> Point:
+        """A point with only its value and report measured. The value is infinite where it is undefined."""
+        return self.look(vector, np.zeros(len(vector), bool), Order.NONE, None)[0]
+
+    def _begin(
+        self, start: Array, free: Array, order: Any, geometry: Geometry | None, profile: bool, prior_weight: Array
+    ) -> tuple[Callable[..., loop.Run], loop.Run]:
+        problem = self.problem
+        xp, bounded = namespace(start, free, problem.edges, order), problem.edges > 0
+        reach = cast(xp.where(free, xp.where(bounded, _MOST_LOG_STEP, np.inf), 0))
+        size = cast(free * xp.where(bounded, 1, xp.abs(start)) * (not problem.is_linear))
+        request = Request(xp.asarray(order, np.int32), np.bool_(profile), cast(prior_weight))
+        state = initial_state(cast(start), geometry or identity(len(start)), _blank_report())
+
+        def leg(run: loop.Run, tolerance: Array, limit: Array) -> loop.Run:
+            return _newton_leg(problem.objective, request, reach, size, run, tolerance, limit)
+
+        return leg, loop.begin(cast(start), state)
+
+    def _first_leg(self) -> int:
+        size = self.problem.space.size
+        work = (self.problem.objective.rows.count + 10 * min(size, 1000)) * size * (min(size, 1000) + 20)
+        return int(np.clip(_WORK_IN_FIRST_LEG / work, 1, loop.HISTORY))
+
+
+@jax.jit
+def _newton_leg(
+    objective: Objective, request: Request, reach: Array, size: Array, run: loop.Run, tolerance: Array, limit: Array
+) -> loop.Run:
+    def measured(vector: Array, state: Any) -> tuple[Array, dict[str, Any]]:
+        return measure(objective, vector, directions(state, reach), request)
+
+    return loop.advance(newton(reach, size), measured, run, tolerance, limit)
+
+
+def _blank_report() -> Report:
+    zero = working_dtype().type(0)
+    return Report(Sums(zero, zero, zero, zero), zero)

@@ -1,0 +1,287 @@
+"""Ready functions. Each brings its parameters, and takes its output width from the likelihood and `y`."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, Self
+
+import jax
+import numpy as np
+import scipy.special
+
+from mapml.arrays import Array, Params, Tree, as_array, as_float, is_traced, namespace, record, static
+from mapml.data import check_columns, numbers, row_count
+from mapml.errors import InputError
+from mapml.model import ReadyFunction
+
+__all__ = ["add", "basis", "linear", "polynomial"]
+
+MAX_MONOMIALS = 5000
+
+
+def linear(intercept: bool = True, columns: Any = None, standardize: bool = False) -> "Linear":
+    """`x @ coef + intercept`. Rows of any shape are flattened.
+
+    `columns` picks names from a dict or frame, or positions from an array. With `standardize`, `coef` and
+    its prior refer to columns scaled to mean 0 and standard deviation 1 on the training rows.
+    """
+    return Linear(intercept, _as_columns(columns), standardize)
+
+
+def polynomial(degree: int, intercept: bool = True, domain: Any = None, columns: Any = None) -> "Polynomial":
+    """Powers 1 to `degree` of `x`; for several columns, all monomials up to that degree, lowest first.
+
+    `domain=(low, high)` is mapped to [-1, 1] first, which puts the coefficients on one scale for a prior.
+    Give one pair for all columns, or a pair for each.
+    """
+    if not isinstance(degree, int | np.integer) or degree < 0:
+        raise InputError(f"degree must be a whole number, 0 or more, not {degree!r}.")
+    if domain is not None:
+        domain = as_float(domain)
+        paired = domain.ndim in (1, 2) and domain.shape[-1] == 2
+        if not paired or not (is_traced(domain) or (np.isfinite(domain).all() and (np.diff(domain) > 0).all())):
+            raise InputError(f"domain must be (low, high) with low < high, or a pair per column, not {domain}.")
+    return Polynomial(intercept, _as_columns(columns), int(degree), domain)
+
+
+def basis(features: Callable[[Any], Any], intercept: bool = True) -> "Basis":
+    """`features(x) @ coef + intercept`, where `features` returns one row of numbers for each row of `x`."""
+    if not callable(features):
+        raise InputError(f"features must be a callable features(x), not {type(features).__name__}.")
+    return Basis(intercept, None, features)
+
+
+def add(intercept: bool = True, **parts: Callable[..., Any]) -> "Sum":
+    """The sum of ready or custom functions, with one `intercept`. Each part's parameters sit under its keyword.
+
+    >>> demand = add(heat=polynomial(3, columns=["temperature"]), work=linear(columns=["weekday"]))
+    """
+    if not parts or not all(callable(part) for part in parts.values()):
+        raise InputError("add takes functions by keyword, as in add(trend=linear(), season=basis(waves)).")
+    ready = {name: replace(p, intercept=False) for name, p in parts.items() if isinstance(p, Term | Sum)}
+    custom = tuple((name, part) for name, part in parts.items() if name not in ready)
+    return Sum(intercept, ready, custom)
+
+
+@record
+class Term(ReadyFunction):
+    """A function that is linear in its parameters."""
+
+    intercept: bool = static()
+    columns: tuple[Any, ...] | None = static()
+
+    def features(self, x: Tree) -> Array:
+        raise NotImplementedError
+
+    def feature_names(self, count: int) -> list[str] | None:
+        return None
+
+    def conditioned(self, x: Tree) -> "tuple[Term, Array, Array] | None":
+        """A better conditioned term for the same functions, if there is one.
+
+        With it come the matrices that take its (intercept, coef) to ours, and back.
+        """
+        return None
+
+    def __call__(self, params: Params, x: Tree) -> Array:
+        features, coef = self.features(x), as_array(params["coef"])
+        check_width(features, coef)
+        return features @ coef + (params["intercept"] if self.intercept else 0.0)
+
+    def bind(self, x: Tree, weights: Array | None) -> Self:
+        return replace(self, columns=tuple(x)) if self.columns is None and isinstance(x, Mapping) else self
+
+    def init(self, x: Tree, baseline: Array) -> Params:
+        count = self.features(jax.tree.map(lambda column: column[:1], x)).shape[1]
+        return self._constant(count, baseline)
+
+    def _constant(self, count: int, baseline: Array) -> Params:
+        return {"coef": np.zeros((count, *baseline.shape))} | ({"intercept": baseline} if self.intercept else {})
+
+    def columns_read(self) -> tuple[Any, ...] | None:
+        return self.columns
+
+    def linear_terms(self) -> dict[tuple[str, ...], Any]:
+        return {("coef",): self}
+
+    def _table(self, x: Tree) -> Array:
+        """The chosen columns side by side; a view of `x` where possible."""
+        if x is None:
+            raise InputError("A ready function needs x, but it is None.")
+        if isinstance(x, Mapping):
+            check_columns(self.columns or (), x)
+            chosen = [as_array(x[name]) for name in self.columns or x]
+            return namespace(chosen).concatenate([column.reshape(len(column), -1) for column in chosen], axis=1)
+        table = as_array(x).reshape(len(x), -1)
+        if self.columns is None:
+            return table
+        if not all(isinstance(column, int) for column in self.columns):
+            raise InputError(f"The columns {list(self.columns)} are read by name, so x must be a dict or frame.")
+        check_columns(self.columns, range(-table.shape[1], table.shape[1]))
+        return table[:, np.array(self.columns)]
+
+    def _column_names(self, count: int) -> list[str] | None:
+        named = self.columns is not None and len(self.columns) == count and isinstance(self.columns[0], str)
+        return [str(name) for name in self.columns or ()] if named else None
+
+
+@record
+class Linear(Term):
+    standardize: bool = static()
+    mean: Array | None = None
+    scale: Array | None = None
+
+    def bind(self, x: Tree, weights: Array | None) -> Self:
+        bound = super().bind(x, weights)
+        if not self.standardize or self.mean is not None:
+            return bound
+        table = as_float(bound._table(x))
+        xp = namespace(table, weights)
+        # Measured from the first row, a constant column has a spread of exactly zero.
+        mean = table[0] + xp.average(table - table[0], axis=0, weights=weights)
+        spread = xp.sqrt(xp.average((table - mean) ** 2, axis=0, weights=weights))
+        return replace(bound, mean=mean, scale=xp.where(spread > 0, spread, 1.0))
+
+    def features(self, x: Tree) -> Array:
+        if not self.standardize:
+            return self._table(x)
+        if self.mean is None:
+            return self.bind(x, None).features(x)
+        check_width(table := self._table(x), self.mean)
+        return (table - self.mean) / self.scale
+
+    def feature_names(self, count: int) -> list[str] | None:
+        return self._column_names(count)
+
+
+@record
+class Polynomial(Term):
+    degree: int = static()
+    domain: Array | None
+
+    def features(self, x: Tree) -> Array:
+        table = as_float(self._table(x))
+        middle, half = self._interval(table.shape[1])
+        xp, mapped = namespace(table, middle), (table - middle) / half
+        products = {(): xp.ones_like(mapped[:, 0])}
+        for factors in _monomials(table.shape[1], self.degree):
+            products[factors] = products[factors[:-1]] * mapped[:, factors[-1]]
+        return xp.stack(list(products.values()), axis=1)[:, 1:]
+
+    def feature_names(self, count: int) -> list[str] | None:
+        width = next(n for n in itertools.count(1) if math.comb(n + self.degree, n) > count)
+        names = self._column_names(width) or (["x"] if width == 1 else [f"x{i}" for i in range(width)])
+        powers = _exponents(width, self.degree)[1:]
+        return [
+            " ".join(n + f"^{k}" * (k > 1) for n, k in zip(names, row.tolist(), strict=True) if k) for row in powers
+        ]
+
+    def conditioned(self, x: Tree) -> tuple[Term, Array, Array]:
+        table = as_float(self._table(x))
+        xp, width = namespace(table, self.domain), table.shape[1]
+        low, high = table.min(axis=0), table.max(axis=0)
+        margin = xp.where(high > low, 0.0, xp.maximum(xp.abs(low), 1.0))
+        spanning = replace(self, domain=xp.stack([low - margin, high + margin], axis=1))
+        return spanning, spanning._expansion_in(self, width), self._expansion_in(spanning, width)
+
+    def _interval(self, width: int) -> tuple[Array, Array]:
+        if self.domain is None:
+            return np.zeros(width), np.ones(width)
+        if self.domain.ndim == 2 and len(self.domain) != width:
+            raise InputError(f"x has {width} columns, but the polynomial has a domain for {len(self.domain)}.")
+        low, high = self.domain[..., 0] * np.ones(width), self.domain[..., 1] * np.ones(width)
+        return (low + high) / 2, (high - low) / 2
+
+    def _expansion_in(self, other: "Polynomial", width: int) -> Array:
+        """Column j expands our monomial j in those of `other`, by the binomial theorem."""
+        (middle, half), (other_middle, other_half) = self._interval(width), other._interval(width)
+        slope, offset = other_half / half, (other_middle - middle) / half
+        matrix: Array = 1.0
+        for column, powers in enumerate(_exponents(width, self.degree).T):
+            ours, theirs = powers[None, :], powers[:, None]
+            factor = slope[column] ** theirs * offset[column] ** np.maximum(ours - theirs, 0)
+            matrix = matrix * scipy.special.binom(ours, theirs) * factor
+        return matrix
+
+
+@record
+class Basis(Term):
+    expand: Callable[[Any], Any] = static()
+
+    def bind(self, x: Tree, weights: Array | None) -> Self:
+        return self
+
+    def features(self, x: Tree) -> Array:
+        table = as_array(self.expand(jax.tree.map(as_float, x)))
+        if table.shape[:1] != (row_count(x),):
+            raise InputError(
+                f"features(x) has shape {table.shape}, but must have one row for each of the {row_count(x)} "
+                "rows of x. Stack the features with axis=1."
+            )
+        return numbers("features(x)", table.reshape(len(table), -1))
+
+    def init(self, x: Tree, baseline: Array) -> Params:
+        return self._constant(self.features(x).shape[1], baseline)
+
+
+@record
+class Sum(ReadyFunction):
+    intercept: bool = static()
+    ready: dict[str, Any]
+    custom: tuple[tuple[str, Callable[..., Any]], ...] = static()
+
+    def __call__(self, params: Params, x: Tree) -> Array:
+        outputs = {name: part(params[name], x) for name, part in (*self.ready.items(), *self.custom)}
+        return sum(outputs.values(), params["intercept"] if self.intercept else 0.0)
+
+    def bind(self, x: Tree, weights: Array | None) -> Self:
+        return replace(self, ready={name: part.bind(x, weights) for name, part in self.ready.items()})
+
+    def init(self, x: Tree, baseline: Array) -> Params:
+        params = {name: part.init(x, baseline) for name, part in self.ready.items()}
+        return params | ({"intercept": baseline} if self.intercept else {})
+
+    def columns_read(self) -> tuple[Any, ...] | None:
+        read = [part.columns_read() for part in self.ready.values()]
+        return None if self.custom or None in read else tuple(dict.fromkeys(itertools.chain(*read)))
+
+    def linear_terms(self) -> dict[tuple[str, ...], Any] | None:
+        terms = {name: self.ready[name].linear_terms() for name in sorted(self.ready)}
+        if self.custom or None in terms.values():
+            return None
+        return {(name, *path): term for name, inner in terms.items() for path, term in inner.items()}
+
+
+def check_width(features: Array, coef: Array) -> None:
+    if features.shape[1] != len(coef):
+        raise InputError(
+            f"x gives {features.shape[1]} features a row, but the model has coefficients for {len(coef)}. "
+            "Rows go on the first axis, so a single row has shape (1, columns)."
+        )
+
+
+def _as_columns(columns: Any) -> tuple[Any, ...] | None:
+    if columns is None:
+        return None
+    chosen = (columns,) if isinstance(columns, str | int) else tuple(columns)
+    if not chosen or any(isinstance(column, bool | np.bool_) for column in chosen):
+        raise InputError(f"columns must list names or positions, not {columns!r}.")
+    return tuple(column.item() if isinstance(column, np.generic) else column for column in chosen)
+
+
+def _monomials(width: int, degree: int) -> list[tuple[int, ...]]:
+    """The columns multiplied in each monomial."""
+    if (count := math.comb(width + degree, degree) - 1) > MAX_MONOMIALS:
+        raise InputError(
+            f"A polynomial of degree {degree} in {width} columns has {count:,} terms; the limit is "
+            f"{MAX_MONOMIALS:,}. Lower the degree, or sum one polynomial per column with functions.add."
+        )
+    return [c for k in range(1, degree + 1) for c in itertools.combinations_with_replacement(range(width), k)]
+
+
+@functools.lru_cache(maxsize=32)
+def _exponents(width: int, degree: int) -> np.ndarray:
+    """The power of each column in each monomial, the constant first."""
+    return np.array([np.bincount(np.array(c, int), minlength=width) for c in [(), *_monomials(width, degree)]])

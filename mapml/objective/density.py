@@ -1,0 +1,113 @@
+"""The negative log posterior, as a function of one unconstrained vector."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from mapml.arrays import Array, Params, Tree, record, static
+from mapml.objective.distributions import log_density, row_log_densities, unwrapped, weighted_sum
+from mapml.objective.rows import Block, Rows
+from mapml.objective.space import Decoded, Space
+from mapml.objective.tracing import Traced
+
+
+class Sums(NamedTuple):
+    """Totals over the rows. All but the first are zero unless a location-scale noise has a free scale."""
+
+    log_likelihood: Array
+    targets: Array  # their weighted count
+    squares: Array  # of the residuals, in units of the scale
+    wall: Array  # of (rounding of y / scale) ** 4
+
+
+@record
+class Objective:
+    space: Space
+    function: Traced | None  # None for a linear function, which the space's design evaluates
+    likelihood: Any
+    priors: tuple[dict[int, Any] | Traced, ...]  # each gives distributions by slot
+    rows: Rows
+    resolution: Array | None  # the rounding of y, if a free noise scale could fall that far
+    noise_names: tuple[str, ...] | None = static()  # given where the curvature is a weighted Gram matrix
+
+    def outputs(self, decoded: Decoded, block: Block) -> Tree:
+        if self.function is not None:
+            return self.function(decoded.params, jax.tree.map(jnp.asarray, block.x))
+        assert self.space.design is not None
+        slopes, level = self.space.design.stored_affine(decoded.working)
+        return block.features @ slopes + level
+
+    def loss(self, params: Params, outputs: Tree, block: Block) -> tuple[Array, Sums]:
+        """The negative log likelihood of a block.
+
+        A wall stops a free scale at the rounding of y, so that an exact fit ends like any other. It adds under
+        1e-12 nats a row once the noise is a thousand times that rounding.
+        """
+        distribution = self.likelihood(params, outputs, block.x)
+        log_likelihood = weighted_sum(row_log_densities(distribution, block.y), block.weights)
+        targets = squares = wall = jnp.zeros_like(log_likelihood)
+        if self.resolution is not None:
+            noise = unwrapped(distribution)
+            assert block.weights is not None
+            targets = block.weights.sum() * block.y[0].size
+            scaled = (block.y - noise.loc) / noise.scale
+            squares = weighted_sum((scaled**2).reshape(len(scaled), -1).sum(axis=1), block.weights)
+            wall = targets * jnp.mean((self.resolution / noise.scale) ** 4)
+        return wall / 4 - log_likelihood, Sums(log_likelihood, targets, squares, wall)
+
+    def distributions(self, params: Params) -> dict[int, Any]:
+        """The prior of each slot that has one."""
+        groups = [group(params) if isinstance(group, Traced) else group for group in self.priors]
+        return {slot: prior for group in groups for slot, prior in group.items()}
+
+    def log_prior(self, decoded: Decoded) -> Array:
+        leaves = jax.tree.leaves(decoded.params)
+        # The map from unconstrained coordinates already keeps to every support but a second, joint one.
+        terms = [
+            log_density(prior, leaves[i], check_support=decoded.regions[i].joint is not None).sum()
+            for i, prior in self.distributions(decoded.params).items()
+        ]
+        return sum(terms, jnp.zeros(()))
+
+    def __call__(self, vector: Array) -> tuple[Array, tuple[Sums, Array]]:
+        """The objective, with no Jacobian, then its sums and log prior."""
+        return self._total(vector, lambda function: function(vector))
+
+    def value_and_gradient(self, vector: Array) -> tuple[tuple[Array, tuple[Sums, Array]], Array]:
+        """As `jax.value_and_grad`, but a block at a time: one pass, and nothing stored per row."""
+        if self.function is not None and self.function.program.forward_only:
+            return self(vector), jax.jacfwd(lambda at: self(at)[0])(vector)
+        return self._total(vector, lambda function: jax.value_and_grad(function, has_aux=True)(vector))
+
+    def hessian_times(self, vector: Array, direction: Array) -> Array:
+        return jax.jvp(lambda at: self.value_and_gradient(at)[1], (vector,), (direction,))[1]
+
+    def _total(self, vector: Array, evaluate: Callable[..., Any]) -> Any:
+        zero = jnp.zeros((), vector.dtype)
+
+        def of_block(block: Block, at: Array) -> tuple[Array, tuple[Sums, Array]]:
+            decoded = self.space.decode(at)
+            loss, sums = self.loss(decoded.params, self.outputs(decoded, block), block)
+            return loss, (sums, zero)
+
+        def of_prior(at: Array) -> tuple[Array, tuple[Sums, Array]]:
+            log_prior = self.log_prior(self.space.decode(at))
+            return -log_prior, (Sums(zero, zero, zero, zero), log_prior)
+
+        data = self.rows.total(lambda block: evaluate(functools.partial(of_block, block)))
+        return jax.tree.map(jnp.add, data, evaluate(of_prior))
+
+
+@jax.custom_jvp
+def value_at(objective: Objective, vector: Array) -> Array:
+    """The objective alone, for libraries that take its gradient themselves and so get the one-pass one."""
+    return objective(vector)[0]
+
+
+@value_at.defjvp
+def _value_at_jvp(primals: tuple[Objective, Array], tangents: tuple[Any, Array]) -> tuple[Array, Array]:
+    (value, _), gradient = primals[0].value_and_gradient(primals[1])
+    return value, gradient @ tangents[1]

@@ -1,0 +1,160 @@
+"""Well-conditioned coordinates for a function that is linear in its parameters.
+
+Inside, features are centred and polynomials span the data, so a timestamp or a year costs no digits. Priors
+and results stay in the user's coordinates.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from mapml.arrays import Array, Tree, as_float, is_traced, may_hold, namespace, record, static
+from mapml.functions import check_width
+from mapml.objective.rows import Block, spread_sample
+
+_CELLS_PER_BLOCK = 1 << 19
+# A Gram matrix loses as many digits as its condition number has. Large fits need fewer of them.
+_CONDITION_LIMIT = 1e5
+_CONDITION_LIMIT_LARGE = 1e9
+POLISH_UP_TO_ROWS = 50_000
+
+
+@record
+class Design:
+    """How the working values of the parameter leaves make outputs, and how they map to the user's."""
+
+    centre: Array
+    expansions: tuple[tuple[Array, Array] | None, ...]  # each term's matrices to the user's coef, and back
+    unmix: Array | None  # undoes the whitening of the stored features
+    coefs: tuple[int, ...] = static()  # positions among the leaves
+    intercept: int | None = static()
+    shifted: bool = static()  # the working intercept is the output at `centre`
+
+    def affine(self, working: list[Array]) -> tuple[Array, Array]:
+        """Slopes and a level, such that the outputs are `(features - centre) @ slopes + level`."""
+        slopes = self._slopes(working)
+        level = np.zeros(slopes.shape[1:], slopes.dtype) if self.intercept is None else working[self.intercept]
+        return slopes, level if self.shifted else level + self.centre @ slopes
+
+    def stored_affine(self, working: list[Array]) -> tuple[Array, Array]:
+        """The same, for the features as they are stored in the rows."""
+        slopes, level = self.affine(working)
+        return slopes if self.unmix is None else self.unmix @ slopes, level
+
+    def to_user(self, working: list[Array]) -> list[Array]:
+        if not self.shifted:
+            return working
+        leaves = self._expand(working, 0)
+        return self._lift(leaves, -self.centre @ self._slopes(working))
+
+    def to_working(self, leaves: list[Array]) -> list[Array]:
+        if not self.shifted:
+            return leaves
+        working = self._expand(leaves, 1)
+        return self._lift(working, self.centre @ self._slopes(working))
+
+    def _slopes(self, working: list[Array]) -> Array:
+        return namespace(working).concatenate([working[i] for i in self.coefs])
+
+    def _expand(self, leaves: list[Array], way: int) -> list[Array]:
+        for position, matrices in zip(self.coefs, self.expansions, strict=True):
+            if matrices is not None:
+                expanded = matrices[way][:, 1:] @ leaves[position]
+                leaves = self._lift(leaves, expanded[0])
+                leaves[position] = expanded[1:]
+        return leaves
+
+    def _lift(self, leaves: list[Array], amount: Array) -> list[Array]:
+        return [leaf + amount if i == self.intercept else leaf for i, leaf in enumerate(leaves)]
+
+
+@record
+class Affine:
+    """A fitted linear function in its working coordinates, which predict to more digits than the user's."""
+
+    terms: tuple[Any, ...]
+    centre: Array
+    slopes: Array
+    level: Array
+
+    def centred_features(self, x: Tree) -> Array:
+        check_width(table := features(self.terms, x), self.centre)
+        return table - self.centre
+
+
+def features(terms: tuple[Any, ...], x: Tree) -> Array:
+    tables = [term.features(x) for term in terms]
+    return tables[0] if len(tables) == 1 else namespace(tables).concatenate(tables, axis=1)
+
+
+def middle(table: Array, weights: Array | None) -> Array:
+    """Near the mean of the rows that count, and exactly the value of a constant column."""
+    picked = spread_sample(len(table), 2048)
+    sample, xp = as_float(table[picked]), namespace(table, weights)
+    counts = None if weights is None else weights[picked] + 1e-30
+    return sample[0] + xp.average(sample - sample[0], axis=0, weights=counts)
+
+
+def whitened(table: Array, centre: Array) -> tuple[Array, Array] | None:
+    """Centred features with uncorrelated columns, and the matrix that undoes that. None if there is no need."""
+    if table.shape[1] < 2:
+        return None
+    sample = table[spread_sample(len(table), max(2048, 8 * table.shape[1]))] - centre
+    mix, unmix, condition = _whitening(sample.T @ sample)
+    if not may_hold(condition > _condition_limit(len(table))):
+        return None
+    return namespace(table).concatenate([(table[rows] - centre) @ mix for rows in _stretches(table)]), unmix
+
+
+def compress(table: Array, centre: Array, y: Array, weights: Array | None) -> Block:
+    """A few weighted rows with the same sums of squares and products as all the rows.
+
+    Those are sufficient for a linear function under Gaussian noise, so the objective is unchanged and costs
+    nothing per row. The features come back centred.
+    """
+    xp, level, width = namespace(table, y, weights), middle(y, weights), table.shape[1]
+
+    def block(rows: slice) -> Array:
+        targets = (y[rows] - level).reshape(len(y[rows]), -1)
+        joined = xp.concatenate([xp.ones_like(targets[:, :1]), table[rows], targets], axis=1)
+        joined -= shift
+        return joined if weights is None else joined * xp.sqrt(weights[rows, None])
+
+    shift = xp.concatenate([np.zeros(1), centre, np.zeros(level.size)])
+    root = _gram_root(block, _stretches(table), _condition_limit(len(y)))
+    # A reflection makes the column of ones constant again, and leaves every sum of products as it is.
+    size, total = len(root), len(y) if weights is None else weights.sum()
+    height = xp.sqrt(total / size) * xp.where(root[:, 0].sum() > 0, -1.0, 1.0)
+    normal = root[:, 0] - height
+    rows = (root - 2 * xp.outer(normal, normal @ root) / (normal @ normal)) / height
+    targets = rows[:, 1 + width :].reshape(size, *y.shape[1:]) + level
+    return Block(None, rows[:, 1 : 1 + width], targets, xp.full(size, total / size))
+
+
+def _gram_root(block: Callable[[slice], Array], stretches: list[slice], limit: float) -> Array:
+    """A square R with R'R = A'A for the stacked blocks A, to the accuracy of a QR factorisation."""
+    mix, root, condition = _whitening(sum(part.T @ part for part in map(block, stretches)))
+    if may_hold(condition > limit):
+        whitened_blocks = (block(rows) @ mix for rows in stretches)
+        root = _whitening(sum(part.T @ part for part in whitened_blocks), least=0.0)[1] @ root
+    return root
+
+
+def _whitening(gram: Array, least: float = 100.0) -> tuple[Array, Array, Array]:
+    """A matrix that whitens the columns behind `gram`, its inverse, and the scaled condition number."""
+    xp = namespace(gram)
+    scale = xp.sqrt(xp.diag(gram))
+    usable = xp.where(scale > 0, scale, 1.0)
+    values, vectors = xp.linalg.eigh(gram / usable / usable[:, None] + xp.diag(scale == 0))
+    roots = xp.sqrt(xp.maximum(values, least * xp.finfo(gram.dtype).eps * values[-1]))
+    return vectors / roots / usable[:, None], roots[:, None] * vectors.T * scale, (roots[-1] / roots[0]) ** 2
+
+
+def _condition_limit(rows: int) -> float:
+    return _CONDITION_LIMIT if rows <= POLISH_UP_TO_ROWS else _CONDITION_LIMIT_LARGE
+
+
+def _stretches(table: Array) -> list[slice]:
+    step = len(table) if is_traced(table) else max(1024, _CELLS_PER_BLOCK // (table.shape[1] + 1))
+    return [slice(first, first + step) for first in range(0, len(table), step)]

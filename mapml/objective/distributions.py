@@ -1,0 +1,94 @@
+"""NumPyro distributions, with their sharp edges covered."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+
+from mapml.arrays import Array, working_dtype
+from mapml.data import check_target_shape
+from mapml.errors import InputError
+
+_LOCATION_SCALE = (dist.Normal, dist.StudentT, dist.Laplace, dist.Cauchy, dist.Logistic)
+
+
+def is_distribution(node: Any) -> bool:
+    return isinstance(node, dist.Distribution)
+
+
+def unwrapped(distribution: Any) -> Any:
+    """The distribution inside `.expand()` and `.to_event()`, which hide most of its methods."""
+    while isinstance(distribution, dist.Independent | dist.ExpandedDistribution):
+        distribution = distribution.base_dist
+    return distribution
+
+
+def is_location_scale(distribution: Any) -> bool:
+    return type(unwrapped(distribution)) in _LOCATION_SCALE
+
+
+def log_density(distribution: Any, value: Array, check_support: bool = True) -> Array:
+    """`log_prob`, and -inf outside the support, which NumPyro stops checking once under `jit`."""
+    support = distribution.support
+    if isinstance(unwrapped(distribution), dist.BernoulliLogits):
+        distribution = jax.tree.map(_off_zero, distribution)
+    discrete = support is not None and support.is_discrete
+    log_prob = distribution.log_prob(jnp.asarray(value).astype(int) if discrete else value)
+    if support is None or support is dist.constraints.real or not check_support:
+        return log_prob
+    return jnp.where(support(value), log_prob, -jnp.inf)
+
+
+def row_log_densities(distribution: Any, y: Array) -> Array:
+    """One log density per row; a single one if the rows are one joint event."""
+    log_prob = log_density(distribution, y)
+    return log_prob.sum(axis=tuple(range(1, log_prob.ndim)))
+
+
+def weighted_sum(values: Array, weights: Array | None) -> Array:
+    if weights is None or values.ndim == 0:
+        return values.sum()
+    return jnp.sum(weights * jnp.where(weights > 0, values, 0.0))
+
+
+def check_likelihood(distribution: Any, y_shape: tuple[int, ...], weighted: bool) -> None:
+    if not is_distribution(distribution):
+        raise InputError(
+            "The likelihood must return a NumPyro distribution, such as dist.Normal(outputs, 1.0), not its "
+            f"log density or a {type(distribution).__name__}."
+        )
+    check_target_shape(distribution.shape(), y_shape)
+    if weighted and distribution.event_dim == len(y_shape):
+        raise InputError("weights count rows, but this likelihood treats all rows as one joint event.")
+
+
+def sample_like(distribution: Any, key: Array, shape: tuple[int, ...]) -> Array:
+    """One draw of `shape`, independent along every axis that the distribution broadcasts over."""
+    return distribution.expand(shape[: len(shape) - distribution.event_dim]).sample(key)
+
+
+def typical_value(distribution: Any) -> Array:
+    """A central value; NaN if the distribution knows of none."""
+    inner = unwrapped(distribution)
+    if isinstance(inner, dist.TransformedDistribution):
+        # The mean of a vague log-normal is astronomical; its median is not.
+        value = typical_value(inner.base_dist)
+        for transform in inner.transforms:
+            value = transform(value)
+    elif is_location_scale(inner):
+        value = inner.loc
+    elif isinstance(inner, dist.HalfCauchy):
+        value = inner.scale
+    else:
+        try:
+            value = inner.mean
+        except NotImplementedError:
+            value = np.nan
+    return value + np.zeros(distribution.shape(), working_dtype())
+
+
+def _off_zero(logits: Array) -> Array:
+    """At a logit of exactly zero, where most fits start, NumPyro's gradient is off by a half."""
+    return logits + jnp.where(logits == 0, 1e-30, 0.0)

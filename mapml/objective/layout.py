@@ -1,0 +1,85 @@
+"""Chooses how the rows are stored: compressed, padded, in blocks, or whole, and whether to sample them."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from mapml import likelihoods
+from mapml.arrays import Array, cast, under_trace, working_dtype
+from mapml.data import Data
+from mapml.errors import InputError
+from mapml.objective import design as linear
+from mapml.objective.parts import Parts, examine
+from mapml.objective.rows import Block, Rows, lay_out, padded, padded_count, spread_sample, take
+from mapml.objective.space import Space
+from mapml.objective.tracing import convert
+
+DENSE_UP_TO = 1000  # parameters; above it no Hessian is formed
+_CELLS_PER_BLOCK = 1 << 20
+_MOST_ROWS_PER_BLOCK = 1 << 15
+_MOST_JACOBIAN_CELLS = 1 << 28
+_SAMPLE_ROWS_PER_PARAMETER = 160
+
+
+class Layout(NamedTuple):
+    parts: Parts  # traced at the size of a block
+    space: Space
+    rows: Rows
+    sample: Rows | None
+
+
+def arrange(parts: Parts, space: Space, data: Data, table: Array | None) -> Layout:
+    """`table` holds a linear function's features."""
+    count, design = len(data.y), space.design
+    if table is not None and design is not None:
+        if type(parts.likelihood) is likelihoods.Gaussian and table.shape[1] + data.y[0].size < min(
+            count, 2 * DENSE_UP_TO
+        ):
+            few = cast(linear.compress(table, design.centre, data.y, data.weights))
+            return Layout(parts, cast(space), lay_out(few, len(few.y)), None)
+        mixed = linear.whitened(table, design.centre) if space.size <= DENSE_UP_TO else None
+        if mixed is not None:
+            table, space = (mixed[0], dataclasses.replace(space, design=dataclasses.replace(design, unmix=mixed[1])))
+        elif table.size <= _CELLS_PER_BLOCK or table.itemsize > working_dtype().itemsize:
+            table = table - design.centre
+        else:
+            return _in_blocks(parts, space, data, table, cast(design.centre))
+    return _in_blocks(parts, space, data, cast(table), None)
+
+
+def _in_blocks(parts: Parts, space: Space, data: Data, table: Array | None, centre: Array | None) -> Layout:
+    count, space = len(data.y), cast(space)
+    columns = Block(None if parts.x is None else convert(data.x, parts.x), table, *cast((data.y, data.weights)))
+    cells = _cells_per_row(parts, space, table)
+    block = max(64, min(_MOST_ROWS_PER_BLOCK, 1 << int(math.log2(max(_CELLS_PER_BLOCK / cells, 1)))))
+    if under_trace():
+        return Layout(parts, space, lay_out(columns, count, centre), None)
+    if count <= block and parts.is_ready:
+        size = padded_count(count)
+        return Layout(parts, space, lay_out(padded(columns, size), size, centre), None)
+    if count <= block or not parts.is_rowwise():
+        if space.size <= DENSE_UP_TO and count * cells > _MOST_JACOBIAN_CELLS:
+            raise InputError(
+                f"The derivatives of {count:,} rows by {space.size:,} parameters need {count * cells * 8e-9:.1f} GB "
+                "at once. If row i of the outputs depends on row i of x alone, pass Model(..., rowwise=True), "
+                "and keep everything that has one entry per row in x."
+            )
+        return Layout(parts, space, lay_out(columns, count, centre), None)
+
+    sample, size = None, block * -(-max(8192, _SAMPLE_ROWS_PER_PARAMETER * space.size) // block)
+    if count > max(linear.POLISH_UP_TO_ROWS, 3 * size) and space.size <= DENSE_UP_TO:
+        few = take(columns, spread_sample(count, size))
+        weights = cast(count / size * (np.ones(size) if few.weights is None else few.weights))
+        sample = lay_out(few._replace(weights=weights), block, centre)
+    return Layout(examine(parts.model, parts.params, data, block), space, lay_out(columns, block, centre), sample)
+
+
+def _cells_per_row(parts: Parts, space: Space, table: Array | None) -> float:
+    """The working memory that measuring the curvature takes for each row."""
+    outputs = max(sum(leaf.size for leaf in jax.tree.leaves(parts.outputs)) / parts.y_shape[0], 1)
+    if space.size > DENSE_UP_TO:
+        return max(outputs, 1 if table is None else table.shape[1] / 4)
+    return space.size * outputs

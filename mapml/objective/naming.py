@@ -1,0 +1,43 @@
+"""Names for single entries of the parameters, as tables and messages show them."""
+
+import functools
+import itertools
+from typing import Any
+
+import numpy as np
+
+from mapml.arrays import Array
+from mapml.objective.parts import linear_terms
+from mapml.objective.problem import Problem
+from mapml.objective.space import Slot
+
+
+def entry_names(problem: Problem) -> tuple[str, ...]:
+    """One for each entry of the flattened parameters, such as `coef[2]` or `coef[age, cat]`."""
+    return tuple(name for slot in problem.space.slots for name in _names(problem, slot))
+
+
+def coordinate_names(problem: Problem, chosen: Array) -> list[str]:
+    """Names for the chosen coordinates. Under a joint constraint only the whole parameter has one."""
+    names = []
+    for slot, piece in zip(problem.space.slots, problem.space.split(np.asarray(chosen)), strict=True):
+        if piece is not None and piece.any():
+            one_to_one = slot.free_shape == slot.shape
+            names += list(np.array(_names(problem, slot))[piece.reshape(-1) != 0]) if one_to_one else [slot.label]
+    return names
+
+
+def _names(problem: Problem, slot: Slot) -> tuple[str, ...]:
+    axes: list[Any] = [range(size) for size in slot.shape]
+    terms = linear_terms(problem.model) or {}
+    if slot.path in terms and slot.shape[0]:
+        axes[0] = tuple(terms[slot.path].feature_names(slot.shape[0]) or axes[0])
+    classes = getattr(problem.model.likelihood, "classes", None)
+    if terms and classes and len(slot.shape) == 1 + (slot.path in terms):
+        axes[-1] = tuple(map(str, classes))
+    return _indexed(slot.label, tuple(axes))
+
+
+@functools.lru_cache(maxsize=64)
+def _indexed(label: str, axes: tuple[Any, ...]) -> tuple[str, ...]:
+    return tuple(f"{label}[{', '.join(map(str, index))}]" if index else label for index in itertools.product(*axes))

@@ -1,0 +1,150 @@
+"""What can be learnt of a model's function and likelihood from their traces."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as dist
+
+from mapml import likelihoods
+from mapml.arrays import Array, Params, Tree, cast, under_trace
+from mapml.data import Data
+from mapml.model import Model, ReadyFunction, ReadyLikelihood
+from mapml.objective.distributions import check_likelihood, is_location_scale, unwrapped
+from mapml.objective.independence import is_rowwise
+from mapml.objective.tracing import Traced, call, convert, dtypes_for, spec, trace
+
+
+class Noise(NamedTuple):
+    names: frozenset[str]  # free parameters that set only its spread
+    may_collapse: bool  # it has a scale that the fit could drive to zero
+    least_squares: bool  # it is Gaussian, with one free scale for all outputs or for each
+
+
+@dataclasses.dataclass(frozen=True)
+class Parts:
+    """A model's function and likelihood in the form that a compiled program takes."""
+
+    model: Model
+    params: Params
+    function: Traced | None  # None if it is linear
+    likelihood: Any  # ready, or traced
+    x: Tree  # shapes and dtypes
+    outputs: Tree
+    y_shape: tuple[int, ...] = ()
+
+    @property
+    def ready_noise(self) -> tuple[str, ...]:
+        return () if isinstance(self.likelihood, Traced) else self.likelihood.parameter_names()
+
+    @property
+    def is_ready(self) -> bool:
+        return self.function is None and isinstance(self.likelihood, ReadyLikelihood)
+
+    def check(self, y_shape: tuple[int, ...], weighted: bool) -> None:
+        if isinstance(self.likelihood, Traced):
+            check_likelihood(self.likelihood.shapes(), y_shape, weighted)
+        else:
+            self.likelihood.check_outputs(self.outputs, y_shape)
+
+    def function_reads(self) -> set[str]:
+        if self.function is not None:
+            return self.function.reads()
+        intercept = ["intercept"] if self.model.function.intercept else []  # type: ignore[attr-defined]
+        return {*(path[0] for path in linear_terms(self.model) or ()), *intercept}
+
+    def reads(self) -> set[str]:
+        own = self.likelihood.reads() if isinstance(self.likelihood, Traced) else self.ready_noise
+        return self.function_reads().union(own)
+
+    def noise(self, free: set[str]) -> Noise:
+        if isinstance(self.likelihood, ReadyLikelihood):
+            names = free.intersection(self.ready_noise) - self.function_reads()
+            return Noise(
+                frozenset(names), "sigma" in names, bool(names) and type(self.likelihood) is likelihoods.Gaussian
+            )
+        sources = unwrapped(self.likelihood.sources())
+        if not is_location_scale(sources) or self._is_joint():
+            return Noise(frozenset(), False, False)
+        scale_reads = self.likelihood.names_in(sources.scale) & free
+        names = scale_reads - self.likelihood.names_in(sources.loc) - self.function_reads()
+        output_bits = (1 << len(jax.tree.leaves(self.outputs))) - 1
+        varies = bool(sources.scale >> len(jax.tree.leaves(self.params)) & output_bits)
+        count = sum(leaf.size for name in names for leaf in jax.tree.leaves(self.params[name]))
+        plain = not varies and names == scale_reads and count in (1, np.prod(self.y_shape[1:]))
+        return Noise(frozenset(names), varies or bool(scale_reads), plain and type(sources) is dist.Normal)
+
+    def is_rowwise(self) -> bool:
+        """Whether rows may be split: by the user's word or by proof, never by a guess."""
+        model, count = self.model, self.y_shape[0]
+        if isinstance(self.likelihood, Traced) and (
+            self._is_joint() or not is_rowwise(model.likelihood, count, self.params, self.outputs, self.x)
+        ):
+            return False
+        return self.function is None or model.rowwise or is_rowwise(model.function, count, self.params, self.x)
+
+    def softmax_shifts(self, start: Params, x: Tree, candidates: list[int]) -> set[int]:
+        """The leaves among `candidates` to which adding a constant across classes changes no probability."""
+        if not isinstance(self.likelihood, likelihoods.Categorical | Traced):
+            return set()
+        if isinstance(self.likelihood, Traced) and not isinstance(self.likelihood.shapes(), dist.CategoricalLogits):
+            return set()
+        leaves, structure = jax.tree.flatten(start)
+        candidates = [i for i in candidates if leaves[i].shape[-1:] > (1,)]
+        if self.is_ready or under_trace():
+            return set(candidates) if self.is_ready else set()
+        x = jax.tree.map(jnp.asarray, convert(x, self.x))
+        random = np.random.default_rng(0)
+        somewhere = cast([leaf + 0.01 * random.random(leaf.shape) for leaf in leaves])
+
+        def logits(values: list[Array]) -> np.ndarray:
+            params = structure.unflatten(values)
+            return np.asarray(self.likelihood(params, self.model.function(params, x), x).logits)
+
+        def is_shift(position: int) -> bool:
+            shift = cast(random.normal(size=(*leaves[position].shape[:-1], 1)))
+            change = logits([v + shift if i == position else v for i, v in enumerate(somewhere)]) - before
+            return bool(np.ptp(change, axis=-1).max() < np.finfo(change.dtype).eps ** 0.6 * np.abs(change).max())
+
+        before = logits(somewhere)
+        return set(filter(is_shift, candidates))
+
+    def _is_joint(self) -> bool:
+        return self.likelihood.shapes().event_dim == len(self.y_shape)
+
+
+def linear_terms(model: Model) -> dict[tuple[str, ...], Any] | None:
+    return model.function.linear_terms() if isinstance(model.function, ReadyFunction) else None
+
+
+def examine(model: Model, params: Params, data: Data, rows: int) -> Parts:
+    """The parts at `rows` rows like the data's, once their shapes are known to fit y."""
+    y_shape = (rows, *data.y.shape[1:])
+    parts = trace_parts(model, params, data.x, rows)
+    parts.check(y_shape, data.weights is not None)
+    return dataclasses.replace(parts, y_shape=y_shape)
+
+
+def trace_parts(model: Model, params: Params, x: Tree, rows: int | None) -> Parts:
+    """Trace whatever is not ready, on `rows` rows like those of `x`."""
+    terms, ready = linear_terms(model), isinstance(model.likelihood, ReadyLikelihood)
+
+    def attempt(x: Tree) -> tuple[Any, Any, Tree]:
+        if terms is None:
+            function = trace("function", model.function, params, x)
+            outputs = function.shapes()
+        else:
+            function, coef = None, call("function", lambda p: _at(p, next(iter(terms))), params)
+            outputs = jax.ShapeDtypeStruct((rows, *coef.shape[1:]), coef.dtype)
+        likelihood = cast(model.likelihood) if ready else trace("likelihood", model.likelihood, params, outputs, x)
+        return function, likelihood, outputs
+
+    x = None if ready and terms is not None else jax.tree.map(lambda column: spec(column, rows), x)
+    x, (function, likelihood, outputs) = dtypes_for(x, attempt)
+    return Parts(model, params, function, likelihood, x, outputs)
+
+
+def _at(tree: Tree, path: tuple[str, ...]) -> Tree:
+    return _at(tree[path[0]], path[1:]) if path else tree

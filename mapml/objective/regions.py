@@ -1,0 +1,113 @@
+"""Where a parameter may lie, and the map to there from unconstrained coordinates."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from numpyro.distributions import biject_to, constraints
+
+from mapml.arrays import Array, as_float, cast, namespace, record, static, to_host
+
+
+@record
+class Region:
+    """Bounds on each entry, which may be infinite, and perhaps a joint NumPyro constraint such as a simplex."""
+
+    bounds: tuple[Array, Array] | None = None
+    joint: Any = None
+    positive: bool = static(default=False)  # the bounds are (0, inf), the commonest and cheapest case
+
+    @property
+    def everywhere(self) -> bool:
+        return self.bounds is None and self.joint is None
+
+    def __and__(self, other: "Region") -> "Region":
+        joint = other.joint if self.joint is None else self.joint
+        if self.bounds is None or other.bounds is None:
+            return Region(self.bounds or other.bounds, joint, self.positive or other.positive)
+        xp = namespace(self.bounds, other.bounds)
+        bounds = xp.maximum(self.bounds[0], other.bounds[0]), xp.minimum(self.bounds[1], other.bounds[1])
+        return Region(bounds, joint, self.positive and other.positive)
+
+    def free_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape if self.joint is None else tuple(biject_to(self.joint).inverse_shape(shape))
+
+    def forward(self, free: Array) -> tuple[Array, Array]:
+        """The constrained value, and the log of the map's Jacobian determinant."""
+        value, log_jacobian = free, 0.0
+        if self.joint is not None:
+            transform = biject_to(self.joint)
+            value = transform(free)
+            log_jacobian = jnp.sum(transform.log_abs_det_jacobian(free, value))
+        if not self._squashes:
+            return value, log_jacobian
+        value, log_slopes = (jnp.exp(value), value) if self.positive else _squash(value, *self.limits())
+        return value, log_jacobian + jnp.sum(log_slopes)
+
+    def inverse(self, value: Array) -> Array:
+        """Infinite on the region's edge, and NaN outside it."""
+        if self._squashes:
+            value = _unsquash(value, *self.limits())
+        if self.joint is None:
+            return value
+        value = jnp.asarray(value)
+        return to_host(jnp.where(jnp.all(self.joint(value)), biject_to(self.joint).inv(value), jnp.nan))
+
+    def limits(self) -> tuple[Array, Array]:
+        return cast((-np.inf, np.inf)) if self.bounds is None else self.bounds
+
+    def edge_count(self, shape: tuple[int, ...]) -> Array:
+        """For each coordinate: 1 if it nears a bound as it falls, 2 if also as it rises, else 0."""
+        if self.joint is not None:
+            return np.zeros(self.free_shape(shape), int)
+        xp = namespace(self.bounds)
+        return sum(xp.isfinite(bound).astype(int) for bound in self.limits()) + np.zeros(shape, int)
+
+    @property
+    def _squashes(self) -> bool:
+        """Squashing keeps an order, but would break any other joint constraint."""
+        return self.bounds is not None and (self.joint is None or self.joint is constraints.ordered_vector)
+
+
+def region(constraint: Any) -> Region:
+    """Raises NotImplementedError for a constraint that no smooth map reaches, such as the integers."""
+    while isinstance(constraint, constraints.independent):
+        constraint = constraint.base_constraint
+    if constraint is None or constraint is constraints.real:
+        return Region()
+    if constraint.is_discrete:
+        raise NotImplementedError
+    if not (hasattr(constraint, "lower_bound") or hasattr(constraint, "upper_bound")):
+        biject_to(constraint)
+        return Region(joint=cast(constraint))
+    bounds = getattr(constraint, "lower_bound", -np.inf), getattr(constraint, "upper_bound", np.inf)
+    positive = constraint is constraints.positive or constraint is constraints.nonnegative
+    return Region(cast((as_float(bounds[0]), as_float(bounds[1]))), positive=positive)
+
+
+def _squash(free: Array, lower: Array, upper: Array) -> tuple[Array, Array]:
+    has_lower, has_upper = jnp.isfinite(lower), jnp.isfinite(upper)
+    lower, upper = jnp.where(has_lower, lower, 0.0), jnp.where(has_upper, upper, 0.0)
+    width = jnp.where(has_lower & has_upper, upper - lower, 1.0)
+    # Three forms of one sigmoid, each keeping its digits near the nearest end or the middle.
+    between = jnp.select(
+        [free < -1, free > 1],
+        [lower + width * jax.nn.sigmoid(free), upper - width * jax.nn.sigmoid(-free)],
+        (lower + upper) / 2 + width / 2 * jnp.tanh(free / 2),
+    )
+    distance = jnp.exp(jnp.where(has_lower ^ has_upper, free, 0.0))
+    cases = [has_lower & has_upper, has_lower, has_upper]
+    value = jnp.select(cases, [between, lower + distance, upper - distance], free)
+    slope = jnp.log(width) + jax.nn.log_sigmoid(free) + jax.nn.log_sigmoid(-free)
+    return value, jnp.select(cases, [slope, free, free], 0.0)
+
+
+def _unsquash(value: Array, lower: Array, upper: Array) -> Array:
+    xp = namespace(value, lower, upper)
+    above, below = xp.log(value - lower), xp.log(upper - value)
+    return xp.where(
+        xp.isfinite(lower),
+        xp.where(xp.isfinite(upper), above - below, above),
+        xp.where(xp.isfinite(upper), below, value),
+    )

@@ -1,0 +1,137 @@
+"""`predict`, and the distribution that it returns."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+import numpyro.distributions as dist
+
+from mapml.arrays import Array, as_key, cast, namespace, precision, static, to_host
+from mapml.data import check_count, inputs, row_count, targets
+from mapml.errors import InputError
+from mapml.labels import label_of
+from mapml.likelihoods import Classifier
+from mapml.model import ReadyLikelihood
+from mapml.objective.distributions import unwrapped
+from mapml.objective.parts import trace_parts
+from mapml.objective.tracing import check_indices, convert
+from mapml.prediction import mixture as mixtures
+from mapml.prediction.mixture import Mixture
+from mapml.prediction.quantiles import quantiles
+from mapml.results import Fit, upper_tail
+from mapml.tables import Table, Tabular
+
+
+def predict(result: Fit, x: Any, noise: bool = True) -> "Prediction":
+    """The distribution of y at the rows of `x`; with `noise=False`, that of E[y | x].
+
+    A `Fit` plugs in its estimate. A `Posterior` averages over its draws.
+
+    >>> from mapml import Model, fit_ml, functions, likelihoods
+    >>> fit = fit_ml(Model(functions.linear(), likelihoods.gaussian()), [0, 1, 2, 3, 4], [1, 3, 2, 5, 4])
+    >>> predict(fit, [5, 6]).mean.round(3)
+    array([5.4, 6.2])
+    """
+    if not hasattr(result, "parameter_sets"):
+        raise InputError(f"predict takes a Fit or a Posterior first, not {type(result).__name__}.")
+    form = result.form
+    with precision():
+        x, (params, affine) = inputs(form.model, x), cast(result.parameter_sets())
+        one = jax.tree.map(lambda values: values[0], params)
+        features = None if form.affine is None else cast(form.affine.centred_features(x))
+        rows = row_count(x)
+        parts = trace_parts(form.model, one, x, rows)
+        x = None if parts.x is None else convert(x, parts.x)
+        if parts.function is not None:
+            check_indices(parts.function, one, x)
+        mixture = Mixture(parts.function, parts.likelihood, params, affine, x, features, form.target_shape)
+        if rows is None:  # The model alone says whether it describes one row or all of them.
+            own = jax.eval_shape(lambda m: m.component(0), mixture).shape()
+            shape = own if len(own) > len(form.target_shape) else form.target_shape
+        else:
+            shape = (rows, *form.target_shape)
+            parts.check(shape, weighted=False)
+        ready = parts.likelihood if isinstance(parts.likelihood, ReadyLikelihood) else None
+        return Prediction(dataclasses.replace(mixture, shape=shape), ready, bool(noise))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Prediction(Tabular):
+    """A distribution for each row. Each summary is computed when it is first asked for."""
+
+    mixture: Mixture
+    likelihood: Any  # a ready one, which knows how labels are encoded
+    noise: bool = static()
+
+    @functools.cached_property
+    def mean(self) -> Array:
+        """For two classes, the probability of the second; for more, `probs`."""
+        with precision():
+            return to_host(mixtures.mean(self.mixture))
+
+    @functools.cached_property
+    def std(self) -> Array:
+        with precision():
+            return to_host(mixtures.std(self.mixture, self.mean, self.noise))
+
+    def interval(self, mass: float = 0.95) -> tuple[Array, Array]:
+        """`(low, high)`, with equal probability beyond each. For counts it holds at least `mass`."""
+        upper = upper_tail(mass)
+        if self.noise and mixtures.is_categorical(self._kind):
+            raise InputError("Classes have no order, so no interval. Use probs, or noise=False for intervals on them.")
+        with precision():
+            low, high = to_host(quantiles(self.mixture, cast(np.array([1 - upper, upper])), self.noise))
+        return low, high
+
+    def log_prob(self, y: Any) -> Array:
+        """The log density of each row of `y`."""
+        if not self.noise:
+            raise InputError("log_prob scores observed targets, so it needs predict(..., noise=True).")
+        with precision():
+            y, shape = targets(self.likelihood, y), self.mixture.shape
+            has_rows = self.mixture.x is not None or self.mixture.features is not None
+            if y.shape != shape and (has_rows or y.shape[1:] != shape):
+                raise InputError(f"y has shape {y.shape}, but the predictions have shape {shape}.")
+            return to_host(mixtures.log_prob(self.mixture, cast(y)))
+
+    def sample(self, key: Any = 0, n: int = 1) -> Array:
+        """`n` simulated sets of targets, on a new first axis."""
+        check_count("n", n, 1)
+        with precision():
+            values = to_host(mixtures.sample(self.mixture, as_key(key), n, self.noise))
+            is_label = self.noise and isinstance(self.likelihood, Classifier)
+            return label_of(values, self.likelihood.classes) if is_label else values
+
+    @property
+    def probs(self) -> Array:
+        """One column for each of `classes`."""
+        if mixtures.is_categorical(self._kind):
+            return self.mean
+        if isinstance(self._kind, dist.BernoulliLogits | dist.BernoulliProbs):
+            return namespace(self.mean).stack([1 - self.mean, self.mean], axis=-1)
+        raise AttributeError("Only a Bernoulli or categorical likelihood has classes; use mean and interval.")
+
+    @property
+    def classes(self) -> np.ndarray:
+        return np.asarray(getattr(self.likelihood, "classes", None) or range(self.probs.shape[-1]))
+
+    @property
+    def labels(self) -> Array:
+        """The most probable class of each row."""
+        return label_of(self.probs.argmax(axis=-1), tuple(self.classes))
+
+    def table(self) -> Table:
+        if isinstance(self.likelihood, Classifier):
+            header, columns = ([f"P({label})" for label in self.classes], self.probs.reshape(-1, len(self.classes)))
+        else:
+            header, columns = ["mean", "std"], np.stack([np.ravel(self.mean), np.ravel(self.std)], axis=1)
+        rows = [(str(i), *row) for i, row in enumerate(columns.tolist())]
+        return Table("Prediction of y" if self.noise else "Prediction of E[y | x]", ["row", *header], rows)
+
+    @functools.cached_property
+    def _kind(self) -> Any:
+        with precision():
+            return unwrapped(jax.eval_shape(lambda mixture: mixture.component(0), self.mixture))

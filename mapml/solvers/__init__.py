@@ -1,0 +1,1 @@
+"""Optax transformations and the one loop that drives them. They know nothing of models."""
