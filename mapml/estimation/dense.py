@@ -54,7 +54,7 @@ def steer(search: Search, vector: Array, prior_weight: float) -> tuple[Array, Ge
         vector, geometry = point.params, _rescaled(point)
         if _scale_is_a_logarithm(problem):
             vector = vector + noise * namespace(point).log(point.unit)
-            if not may_hold(noise.sum() > 1):
+            if not (problem.objective.priors or may_hold(noise.sum() > 1)):
                 return vector, geometry
         return run(noise, geometry, most=_NOISE_STEPS).params, geometry
     if problem.is_linear and prior_weight:
@@ -74,7 +74,8 @@ def finish(search: Search, near: tuple[Array, Geometry | None], tolerance: float
     collapsed = diagnosis.has_collapsed(problem, point.report, point.rounding)
     free = problem.free & (pinned == 0) & ~(collapsed & problem.is_noise)
     order = namespace(collapsed).where(collapsed, Order.GAUSS_NEWTON, Order.EXACT)
-    if may_hold(free != problem.free):
+    # An axis may look flat only beside a stiffness that the search has left behind, which a new one forgets.
+    if may_hold((free != problem.free) | is_flat(point.geometry)):
         point = search.newton(point.params, free, order, nats, point.geometry)
     outcome = diagnosis.judge(search, point, free, order, pinned, collapsed, max(nats, diagnosis.CERTIFIED * len(free)))
     if tolerance is not None and may_hold(outcome.weak.any() | (outcome.status > Status.EXACT_FIT)):
@@ -87,7 +88,7 @@ def finish(search: Search, near: tuple[Array, Geometry | None], tolerance: float
 
 def polished() -> float:
     """A Newton step from this close, in nats, lands within rounding of the mode."""
-    return 50 * epsilon() if epsilon() < 1e-10 else 1e-7
+    return 1e-11 if epsilon() < 1e-10 else 1e-6
 
 
 def _with_regression_axes(search: Search, outcome: Outcome, free: Array) -> Outcome:

@@ -3,9 +3,12 @@
 They are written without branches on values, so that they also run under the caller's `jit` and `vmap`.
 """
 
+from collections.abc import Callable
+
+import jax
 import numpy as np
 
-from mapml.arrays import Array, choose, epsilon, may_hold, namespace
+from mapml.arrays import Array, choose, epsilon, may_hold, namespace, under_trace
 from mapml.estimation.search import Outcome, Search
 from mapml.objective.curvature import Report
 from mapml.objective.problem import Problem
@@ -27,13 +30,13 @@ def judge(
     arrived = (point.decrement <= xp.maximum(nats, 4 * point.rounding**2)) & xp.isfinite(point.value)
     axes, weak, saddle = _test_curvature(search, point, free, order, arrived)
     weak = weak & arrived
-    runs_away = xp.asarray(False)
+    runaway = xp.asarray(False)
     if may_hold(weak):
-        runs_away = _runs_away(search, point, free, axes * weak)
+        runaway = _runs_along_weak_axes(search, point, free, axes * weak)
     falling = falls_to_bound(problem, point.params) & ~arrived
     status = first_that_holds(
         (collapsed & ~residuals_vanish(point.report), Status.NO_OPTIMUM),
-        (falling.any() | (runs_away & weak.any()), Status.NO_OPTIMUM),
+        (falling.any() | (runaway & weak.any()), Status.NO_OPTIMUM),
         (~arrived & search.exhausted, Status.MAX_STEPS),
         (~arrived | saddle.any(), Status.STALLED),
         (collapsed & only_interpolates(problem, free, weak), Status.NO_OPTIMUM),
@@ -144,21 +147,27 @@ def _test_curvature(
     return axes @ rotation, (abs(values) > _STABLE) & ~saddle, saddle
 
 
-def _runs_away(search: Search, point: Point, free: Array, weak_axes: Array) -> Array:
-    """Whether the fit came along the weak axes downhill, and could go as far again at no cost."""
+def runs_away(value_of: Callable[[Array], Array], vector: Array, value: Array, way: Array) -> Array:
+    """Whether the fit came downhill along `way`, and could go as far again at no cost."""
+    onward, back = (value_of(vector + sign * way) - value for sign in (1, -1))
+    return (onward < CERTIFIED + 64 * epsilon() * abs(value)) & (back > 0.1)
+
+
+def _runs_along_weak_axes(search: Search, point: Point, free: Array, weak_axes: Array) -> Array:
     xp, metric = namespace(point, weak_axes), point.geometry.metric
     metric = xp.where(metric > 0, metric, 1.0)
     scaled = metric[:, None] * weak_axes
     scaled = scaled / xp.maximum(xp.linalg.norm(scaled, axis=0), epsilon())
     projection = scaled @ xp.linalg.pinv(scaled)
-    found = xp.asarray(False)
-    for origin in (search.problem.start, 0.0):
-        way = free * (projection @ (metric * (point.params - origin))) / metric
-        onward, back = (search.at(point.params + sign * way).value - point.value for sign in (1, -1))
-        found = found | ((onward < CERTIFIED + 64 * epsilon() * abs(point.value)) & (back > 0.1))
-        if not may_hold(~found):
-            break
-    return found
+    travelled = point.params - search.problem.start
+    ways = [projection @ (metric * travelled) / metric, travelled]
+    if search.problem.is_linear:  # It may have been started far out already.
+        ways.append(projection @ (metric * point.params) / metric)
+
+    def along(way: Array) -> Array:
+        return runs_away(lambda vector: search.at(vector).value, point.params, point.value, free * way)
+
+    return jax.lax.map(along, xp.stack(ways)).any() if under_trace() else np.bool_(any(map(along, ways)))
 
 
 def falls_to_bound(problem: Problem, vector: Array) -> Array:

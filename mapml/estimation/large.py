@@ -64,7 +64,10 @@ def _verdict(search: Search, vector: Array, whiten: Preconditioner, proof: Certi
     problem, xp = search.problem, namespace(vector, proof)
     arrived = (proof.decrement >= 0) & (proof.decrement <= nats)
     fading = arrived & ~(proof.bend > 0.25) & (proof.decrement > epsilon())
-    heading = abs(proof.step) > 0.1 * abs(proof.step).max()
+    travelled = vector - problem.start
+    runaway = diagnosis.runs_away(lambda at: to_host(_value(problem.objective, at)), vector, proof.value, travelled)
+    way, fading = abs(xp.where(runaway, travelled, proof.step)), fading | runaway
+    heading = way > 0.1 * way.max()
     collapsed = diagnosis.has_collapsed(problem, proof.report, 0.0)
     falling = diagnosis.falls_to_bound(problem, vector) & ~arrived
     flat = xp.zeros(len(vector), bool)
@@ -103,6 +106,7 @@ def _descend(search: Search, origin: Array, whiten: Preconditioner, nats: float,
 
 
 _lbfgs_start = jax.jit(_LBFGS.init)
+_value = jax.jit(value_at)
 
 
 @jax.jit

@@ -122,7 +122,7 @@ def _unfinished(problem: Problem, outcome: Outcome, steps: int, own_optimizer: b
         if isinstance(unwrapped(p), dist.Laplace)
     ]
     if kinked and problem.with_prior:
-        return f"Stalled at the kink of the Laplace prior on {listing(kinked)}{gap}. Use a smooth prior, such as dist.SoftLaplace."
+        return f"Stalled at the kink of the Laplace prior on {listing(kinked)}{gap}. Use a smooth prior."
     if outcome.weak.any() and outcome.gap <= diagnosis.CERTIFIED:
         return "Stalled at a saddle point, not an optimum. Set another start in init, or use restarts."
     return (

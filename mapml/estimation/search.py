@@ -57,7 +57,7 @@ class Search:
             self.history.append(values)
 
         run = loop.complete(lambda r, n: leg(r, tolerance, n), run, tolerance, limit, self._first_leg(), watch)
-        self.steps = self.steps + run.steps
+        self.steps = namespace(run.steps, self.steps).minimum(self.steps + run.steps, self.limit)
         return run
 
     def newton(

@@ -1,5 +1,6 @@
 """More than one start: those the user asked for, and a nudge off a saddle or a symmetric point."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -37,9 +38,7 @@ def best_attempt(
         attempts = [jax.tree.map(lambda a, i=i: a[i], stacked) for i in range(len(starts))]
     else:
         attempts = [attempt(start) for start in starts]
-    best = attempts[0]
-    for other in attempts[1:]:
-        best = choose(diagnosis.improves(other.outcome, best.outcome), other, best)
+    best = functools.reduce(_better, attempts)
     return best, sum(abs(a.outcome.value - best.outcome.value) < diagnosis.SAME_VALUE for a in attempts)
 
 
@@ -73,10 +72,22 @@ def _sizes(problem: Problem, vector: Array) -> Array:
     return namespace(problem.edges, vector).where((problem.edges > 0) | (vector == 0), 1, abs(vector))
 
 
-def _nudged(problem: Problem, attempt: Callable[[Array], Attempt], first: Attempt) -> Attempt:
+def _nudged(problem: Problem, attempt: Callable[[Array], Attempt], best: Attempt) -> Attempt:
     """Two equal components, or a product started at zero, stay so under any deterministic step."""
-    if first.outcome.status not in (Status.NOT_IDENTIFIED, Status.STALLED) or not np.isfinite(first.outcome.value):
-        return first
-    noise = np.random.default_rng(0).normal(size=len(problem.start))
-    second = attempt(cast(problem.start + _NUDGE * problem.free * _sizes(problem, problem.start) * noise))
-    return second if diagnosis.improves(second.outcome, first.outcome) else first
+    if best.outcome.status == Status.STALLED and best.outcome.weak.any():
+        best = _better(best, attempt(cast(best.outcome.vector + _NUDGE * _downhill(best.outcome))))
+    if best.outcome.status in (Status.NOT_IDENTIFIED, Status.STALLED) and np.isfinite(best.outcome.value):
+        noise = np.random.default_rng(0).normal(size=len(problem.start))
+        shift = _NUDGE * problem.free * _sizes(problem, problem.start) * noise
+        best = _better(best, attempt(cast(problem.start + shift)))
+    return best
+
+
+def _downhill(saddle: Outcome) -> Array:
+    """The shortest of the weak axes, for one that is merely flat is far longer."""
+    axes = saddle.axes[:, saddle.weak]  # type: ignore[index]
+    return axes[:, np.linalg.norm(saddle.geometry.metric[:, None] * axes, axis=0).argmin()]
+
+
+def _better(old: Attempt, new: Attempt) -> Attempt:
+    return choose(diagnosis.improves(new.outcome, old.outcome), new, old)

@@ -11,7 +11,7 @@ import numpy as np
 
 from mapml.arrays import Array, Tree, as_float, is_traced, may_hold, namespace, record, static
 from mapml.functions import check_width
-from mapml.objective.rows import Block, spread_sample
+from mapml.objective.rows import spread_sample
 
 _CELLS_PER_BLOCK = 1 << 19
 # A Gram matrix loses as many digits as its condition number has. Large fits need fewer of them.
@@ -96,18 +96,21 @@ def middle(table: Array, weights: Array | None) -> Array:
     return sample[0] + xp.average(sample - sample[0], axis=0, weights=counts)
 
 
-def whitened(table: Array, centre: Array) -> tuple[Array, Array] | None:
-    """Centred features with uncorrelated columns, and the matrix that undoes that. None if there is no need."""
-    if table.shape[1] < 2:
-        return None
-    sample = table[spread_sample(len(table), max(2048, 8 * table.shape[1]))] - centre
-    mix, unmix, condition = _whitening(sample.T @ sample)
-    if not may_hold(condition > _condition_limit(len(table))):
-        return None
-    return namespace(table).concatenate([(table[rows] - centre) @ mix for rows in _stretches(table)]), unmix
+def whitened(table: Array, centre: Array) -> tuple[Array | None, Array]:
+    """Centred features with uncorrelated columns, and the matrix that undoes that.
+
+    Where there is no need: None and the identity, so that both cases share a compiled program.
+    """
+    width = table.shape[1]
+    if width > 1:
+        sample = table[spread_sample(len(table), max(2048, 8 * width))] - centre
+        mix, unmix, condition = _whitening(sample.T @ sample)
+        if may_hold(condition > _condition_limit(len(table))):
+            return namespace(table).concatenate([(table[rows] - centre) @ mix for rows in _stretches(table)]), unmix
+    return None, np.eye(width)
 
 
-def compress(table: Array, centre: Array, y: Array, weights: Array | None) -> Block:
+def compress(table: Array, centre: Array, y: Array, weights: Array | None) -> tuple[Array, Array, Array]:
     """A few weighted rows with the same sums of squares and products as all the rows.
 
     Those are sufficient for a linear function under Gaussian noise, so the objective is unchanged and costs
@@ -129,7 +132,7 @@ def compress(table: Array, centre: Array, y: Array, weights: Array | None) -> Bl
     normal = root[:, 0] - height
     rows = (root - 2 * xp.outer(normal, normal @ root) / (normal @ normal)) / height
     targets = rows[:, 1 + width :].reshape(size, *y.shape[1:]) + level
-    return Block(None, rows[:, 1 : 1 + width], targets, xp.full(size, total / size))
+    return rows[:, 1 : 1 + width], targets, xp.full(size, total / size)
 
 
 def _gram_root(block: Callable[[slice], Array], stretches: list[slice], limit: float) -> Array:

@@ -33,21 +33,21 @@ class Layout(NamedTuple):
 
 def arrange(parts: Parts, space: Space, data: Data, table: Array | None) -> Layout:
     """`table` holds a linear function's features."""
-    count, design = len(data.y), space.design
-    if table is not None and design is not None:
-        if type(parts.likelihood) is likelihoods.Gaussian and table.shape[1] + data.y[0].size < min(
-            count, 2 * DENSE_UP_TO
-        ):
-            few = cast(linear.compress(table, design.centre, data.y, data.weights))
-            return Layout(parts, cast(space), lay_out(few, len(few.y)), None)
-        mixed = linear.whitened(table, design.centre) if space.size <= DENSE_UP_TO else None
-        if mixed is not None:
-            table, space = (mixed[0], dataclasses.replace(space, design=dataclasses.replace(design, unmix=mixed[1])))
-        elif table.size <= _CELLS_PER_BLOCK or table.itemsize > working_dtype().itemsize:
-            table = table - design.centre
-        else:
-            return _in_blocks(parts, space, data, table, cast(design.centre))
-    return _in_blocks(parts, space, data, cast(table), None)
+    if table is None or space.design is None:
+        return _in_blocks(parts, space, data, None, None)
+    centre, width = space.design.centre, table.shape[1] + data.y[0].size
+    compressed = type(parts.likelihood) is likelihoods.Gaussian and width < min(len(table), 2 * DENSE_UP_TO)
+    if compressed:
+        (table, y, weights), centre = linear.compress(table, centre, data.y, data.weights), 0 * centre
+    if space.size <= DENSE_UP_TO:
+        mixed, unmix = linear.whitened(table, centre)
+        space = dataclasses.replace(space, design=dataclasses.replace(space.design, unmix=unmix))
+        table, centre = (table, centre) if mixed is None else (mixed, 0 * centre)
+    if compressed:
+        return Layout(parts, cast(space), lay_out(cast(Block(None, table, y, weights)), len(y)), None)
+    if table.size <= _CELLS_PER_BLOCK or table.itemsize > working_dtype().itemsize:
+        return _in_blocks(parts, space, data, cast(table - centre), None)
+    return _in_blocks(parts, space, data, table, cast(centre))
 
 
 def _in_blocks(parts: Parts, space: Space, data: Data, table: Array | None, centre: Array | None) -> Layout:

@@ -185,6 +185,8 @@ def _leaf(
     place = constraint & support
     if not all(fits_within(np.shape(bound), shape) for bound in place.limits()):
         raise InputError(f"The bounds on {label!r} do not fit its shape {shape}.")
+    if not is_traced(place) and np.any(np.greater_equal(*place.limits())):
+        raise InputError(f"The prior and constraints leave no value of {label!r} possible. To hold it, use fixed.")
     if fixed is not None:
         fixed = cast(xp.broadcast_to(fixed, shape))
         _check_fixed(label, fixed, place)

@@ -97,7 +97,8 @@ def _content(value: Any) -> Hashable:
 
 def _derivative_fingerprint(closed: Any) -> Hashable:
     def derivative(consts: Any, inputs: Any) -> Any:
-        return jax.linearize(lambda a: jax.core.eval_jaxpr(_rewrite(closed.jaxpr), consts, *a), inputs)
+        tangents = [a if jnp.issubdtype(a.dtype, jnp.inexact) else np.zeros(a.shape, jax.float0) for a in inputs]
+        return jax.jvp(lambda *a: jax.core.eval_jaxpr(_rewrite(closed.jaxpr), consts, *a), inputs, tangents)
 
     specs = [[_spec(v) for v in variables] for variables in (closed.jaxpr.constvars, closed.jaxpr.invars)]
     return _content(jax.make_jaxpr(derivative)(*specs))

@@ -38,7 +38,7 @@ def sensitivities(geometry: Geometry) -> Array:
 
 def identity(size: int) -> Geometry:
     eye = np.eye(size, dtype=working_dtype())
-    return Geometry(eye, eye, np.zeros(size, eye.dtype), np.ones(size, eye.dtype))
+    return Geometry(eye, eye, np.zeros(size, eye.dtype), np.zeros(size, eye.dtype))
 
 
 def refit(old: Geometry, curvature: Array, align: Array) -> tuple[Geometry, Array]:
@@ -50,8 +50,7 @@ def refit(old: Geometry, curvature: Array, align: Array) -> tuple[Geometry, Arra
     curvature = jnp.where(jnp.isfinite(curvature), curvature, 0.0)
     diagonal = jnp.sqrt(jnp.abs(jnp.diag(curvature)))
     # Nothing is magnified past the point where it would be flat anyway.
-    least = jnp.where(old.metric.any(), old.lengths / flat_length(), 0.0)
-    scale = jnp.where(diagonal > 0, jnp.maximum(diagonal, least), 1.0)
+    scale = jnp.where(diagonal > 0, jnp.maximum(diagonal, old.lengths / flat_length()), 1.0)
     balanced = curvature / scale / scale[:, None]
     root = (diagonal > 0)[:, None] | (balanced != 0).any(axis=0)[:, None]
     root = root * scale[:, None] * old.root
@@ -75,4 +74,4 @@ def _aligned(balanced: Array, root: Array, metric: Array) -> tuple[Geometry, Arr
     _, singular, axes = jnp.linalg.svd(root / usable)
     singular = jnp.maximum(singular, 1 / flat_length())
     geometry = Geometry(axes.T / singular / usable[:, None], singular[:, None] * axes * usable, metric, 1 / singular)
-    return geometry, jnp.abs(values).min() > floor
+    return geometry, (jnp.abs(values).min() > floor) & (jnp.abs(balanced).max() < 2)

@@ -11,6 +11,7 @@ from mapml.arrays import Array, Tree, choose, epsilon, working_dtype
 from mapml.solvers.geometry import Geometry, identity, is_flat, refit, sensitivities
 
 _MEASUREMENTS_TO_RESOLVE = 3
+_FIRST_MOVE = 0.3  # of the parameters' own size: larger jumps between basins, smaller crawls along valleys
 
 
 class Point(NamedTuple):
@@ -142,7 +143,7 @@ def _examine(
 
 
 def _first_radius(point: Point, size: Array) -> Array:
-    typical = jnp.linalg.norm(size * point.geometry.metric)
+    typical = _FIRST_MOVE * jnp.linalg.norm(size * point.geometry.metric)
     visible = epsilon() ** 0.5 * point.unit * jnp.linalg.norm(point.slope / point.geometry.lengths)
     return jnp.where(typical > 0, jnp.maximum(typical, visible), jnp.inf)
 

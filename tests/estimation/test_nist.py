@@ -99,7 +99,9 @@ def test_linear_problem_to_seven_digits(name):
 @pytest.mark.parametrize("name", NONLINEAR)
 def test_nonlinear_problem_to_six_digits(name, start):
     x, y, certified = load("nls", name)
-    model = mapml.Model(lambda p, x: NONLINEAR[name](p["b"], x), likelihoods.gaussian(), init={"b": certified[:, start]})
+    model = mapml.Model(
+        lambda p, x: NONLINEAR[name](p["b"], x), likelihoods.gaussian(), init={"b": certified[:, start]}
+    )
     fit = mapml.fit_ml(model, x, y)
     assert fit.converged
     np.testing.assert_allclose(fit.params["b"], certified[:, 2], rtol=1e-6)

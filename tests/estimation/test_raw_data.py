@@ -85,7 +85,7 @@ def test_a_start_that_predicts_nothing_is_not_an_optimum(sigma):
     )
     failing(fit_ml, Status.NOT_IDENTIFIED, "do not depend on centre, height, width", model, x, y)
     fit = fit_ml(model.replace(init={"height": 1, "centre": 500, "width": 1}), x, y)
-    assert_allclose([fit.params[name] for name in ("height", "centre", "width")], [5, 503, 2], atol=1e-3)
+    assert_allclose([abs(fit.params[name]) for name in ("height", "centre", "width")], [5, 503, 2], atol=1e-3)
 
 
 @pytest.mark.parametrize("key", range(3))

@@ -1,0 +1,50 @@
+"""Run each workload beside its peers and print a Markdown table: python benchmarks/run.py [WORDS]"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+
+# These pin OpenBLAS to an older processor's kernels, which would slow the peers. It reads them when it loads.
+for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+    os.environ.pop(variable, None)
+
+
+def main():
+    import fits
+    import harness
+    import jax
+    import threadpoolctl
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="?", default="", help="run only workloads whose name holds these")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--first-call", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    workloads = {workload.name: workload for workload in fits.WORKLOADS}
+    if options.first_call:
+        name, contestant = options.first_call
+        jax.devices()
+        print(json.dumps(workloads[name].first_call(options.seed, contestant)))
+        return
+
+    kernels = {pool["architecture"] for pool in threadpoolctl.threadpool_info() if "architecture" in pool}
+    print(f"{os.cpu_count()} cores, JAX {jax.__version__} on {jax.default_backend()}, BLAS kernels {kernels}\n")
+    print_row(harness.HEADER)
+    print_row(["---"] * len(harness.HEADER))
+    for name, workload in workloads.items():
+        if options.words in name:
+            command = [sys.executable, __file__, "--seed", str(options.seed), "--first-call", name]
+            for row in workload.measure(
+                options.seed, lambda who, c=command: json.loads(subprocess.check_output([*c, who]))
+            ):
+                print_row(row)
+
+
+def print_row(cells):
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
