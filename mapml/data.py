@@ -10,8 +10,7 @@ import scipy.sparse
 from mapml.arrays import Array, Tree, as_array, as_float, is_traced
 from mapml.errors import InputError, listing, suggestion
 from mapml.model import Model, ReadyFunction, ReadyLikelihood
-
-_CELLS_PER_CHECK = 1 << 18
+from mapml.threads import stretches, sum_over
 
 
 class Data(NamedTuple):
@@ -127,14 +126,12 @@ def numbers(name: str, values: Array) -> Array:
         raise InputError(f"{name} holds {values.dtype} values; convert them to real numbers.")
     if not values.dtype.isnative:
         values = values.astype(values.dtype.newbyteorder("="))
-    if values.dtype.kind == "f":
-        step = max(1, _CELLS_PER_CHECK * len(values) // max(values.size, 1))
-        for start in range(0, len(values), step):
-            if not (finite := np.isfinite(values[start : start + step])).all():
-                index = np.argwhere(~finite)[0]
-                index[0] += start
-                value = "NaN" if np.isnan(values[tuple(index)]) else "an infinite value"
-                raise InputError(f"{name} has {value} at {place(index)}; drop or fill such rows.")
+    if values.dtype.kind == "f" and sum_over(stretches(values), lambda rows: not np.isfinite(values[rows]).all()):
+        rows = next(rows for rows in stretches(values) if not np.isfinite(values[rows]).all())
+        index = np.argwhere(~np.isfinite(values[rows]))[0]
+        index[0] += rows.start
+        value = "NaN" if np.isnan(values[tuple(index)]) else "an infinite value"
+        raise InputError(f"{name} has {value} at {place(index)}; drop or fill such rows.")
     return values
 
 

@@ -6,6 +6,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from jax.scipy.special import gammaln
 
 from mapml import labels
 from mapml.arrays import Array, Params, Tree, as_float, is_traced, namespace, record, static
@@ -100,10 +101,23 @@ class StudentT(LocationScale):
         return super().init(y, weights) | ({"df": np.full(y.shape[1:], 4.0)} if self.df is None else {})
 
 
+class LogRatePoisson(dist.Poisson):
+    """Keeps the log of its rate. Taking it again has NaN derivatives once a rate underflows, far out in a tail."""
+
+    pytree_data_fields = ("log_rate",)
+
+    def __init__(self, log_rate: Array) -> None:
+        self.log_rate = log_rate
+        super().__init__(jnp.exp(log_rate), validate_args=False)
+
+    def log_prob(self, value: Array) -> Array:
+        return value * self.log_rate - self.rate - gammaln(value + 1.0)
+
+
 @record
 class Poisson(OneOutputPerTarget):
     def __call__(self, params: Params, outputs: Array, x: Tree) -> dist.Distribution:
-        return dist.Poisson(jnp.exp(outputs), validate_args=False)
+        return LogRatePoisson(outputs)
 
     def encode(self, y: Array) -> Array:
         y = as_float(numbers("y", y))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from mapml.arrays import Array, choose, epsilon, may_hold, namespace
+from mapml.arrays import Array, choose, may_hold, namespace
 from mapml.estimation import diagnosis
 from mapml.estimation.search import Outcome, Search
 from mapml.model import ReadyLikelihood
@@ -68,7 +68,7 @@ def steer(search: Search, vector: Array, prior_weight: float) -> tuple[Array, Ge
 def finish(search: Search, near: tuple[Array, Geometry | None], tolerance: float | None) -> Outcome:
     """Newton steps to the mode, with coordinates that belong on a bound set there, and the verdict."""
     problem = search.problem
-    nats = polished() if tolerance is None else tolerance * problem.space.size
+    nats = diagnosis.polished() if tolerance is None else tolerance * problem.space.size
     point = search.newton(near[0], problem.free, Order.EXACT, nats, near[1])
     pinned = diagnosis.on_bounds(problem, point) * (tolerance is None)
     collapsed = diagnosis.has_collapsed(problem, point.report, point.rounding)
@@ -84,11 +84,6 @@ def finish(search: Search, near: tuple[Array, Geometry | None], tolerance: float
     if problem.is_regression and not problem.is_linear:
         outcome = _with_regression_axes(search, outcome, free)
     return outcome
-
-
-def polished() -> float:
-    """A Newton step from this close, in nats, lands within rounding of the mode."""
-    return 1e-11 if epsilon() < 1e-10 else 1e-6
 
 
 def _with_regression_axes(search: Search, outcome: Outcome, free: Array) -> Outcome:
@@ -108,7 +103,7 @@ def _from_sample(search: Search, start: Array, tolerance: float) -> Outcome | No
     free, nats = problem.free, tolerance * problem.space.size
     order = Order.GAUSS_NEWTON if problem.is_regression else Order.EXACT
     vector, sampled = guess.vector, guess.geometry
-    if problem.objective.noise_names is not None:
+    if problem.objective.by_gram:
         point = search.newton(vector, free, Order.NONE, 30 * nats, sampled, most=_STEPS_ON_SAMPLED_CURVATURE)
         vector = point.params + free * point.newton_step
     point = search.newton(vector, free, order, nats, sampled, most=_STEPS_ON_SAMPLED_CURVATURE)

@@ -22,6 +22,11 @@ _STABLE = 0.05  # the change in curvature that a mode tolerates within a few New
 _RUNAWAY = 25.0  # how far the log of a distance to a bound falls before it counts as a collapse
 
 
+def polished() -> float:
+    """A Newton step from this close, in nats, lands within rounding of the mode."""
+    return 1e-11 if epsilon() < 1e-10 else 1e-6
+
+
 def judge(
     search: Search, point: Point, free: Array, order: Array, pinned: Array, collapsed: Array, nats: float
 ) -> Outcome:
@@ -148,8 +153,8 @@ def _test_curvature(
 
 
 def runs_away(value_of: Callable[[Array], Array], vector: Array, value: Array, way: Array) -> Array:
-    """Whether the fit came downhill along `way`, and could go as far again at no cost."""
-    onward, back = (value_of(vector + sign * way) - value for sign in (1, -1))
+    """Whether the objective is level ahead along `way`, and climbs somewhere behind."""
+    onward, back = (value_of(vector + stride * way) - value for stride in (1, -4))
     return (onward < CERTIFIED + 64 * epsilon() * abs(value)) & (back > 0.1)
 
 
@@ -160,7 +165,9 @@ def _runs_along_weak_axes(search: Search, point: Point, free: Array, weak_axes: 
     scaled = scaled / xp.maximum(xp.linalg.norm(scaled, axis=0), epsilon())
     projection = scaled @ xp.linalg.pinv(scaled)
     travelled = point.params - search.problem.start
-    ways = [projection @ (metric * travelled) / metric, travelled]
+    # On the way to separation each Newton step adds about one logit, and the last one points the way.
+    stride = -weak_axes @ (point.slope @ point.geometry.root @ weak_axes)
+    ways = [20 * stride, projection @ (metric * travelled) / metric, travelled]
     if search.problem.is_linear:  # It may have been started far out already.
         ways.append(projection @ (metric * point.params) / metric)
 

@@ -29,7 +29,7 @@ def solve(optimizer: optax.GradientTransformation, search: Search, start: Array,
         return _leg(optimizer, objective, count, run, tolerance, limit)
 
     run = loop.begin(params, to_host(_start(optimizer, params)))
-    enough = 1e-3 * tolerance * len(start) if tolerance else dense.polished()
+    enough = 1e-3 * tolerance * len(start) if tolerance else diagnosis.polished()
     end = _as_vector(problem.space, search.complete(leg, run, enough, search.limit).state.best)
     tolerance = tolerance or diagnosis.CERTIFIED
     if len(start) > DENSE_UP_TO:

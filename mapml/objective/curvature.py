@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from mapml.arrays import Array, Tree
+from mapml.arrays import Array, Params, Tree
 from mapml.objective.density import Objective, Sums
 from mapml.objective.rows import Block
 
@@ -42,8 +42,7 @@ class Quadratic(NamedTuple):
 
 def measure(objective: Objective, vector: Array, directions: Array, request: Request) -> tuple[Array, dict[str, Any]]:
     """The slope along each row of `directions`, and the other arguments of a Newton update."""
-    general = objective.noise_names is None
-    data, sums = (_by_jacobian if general else _by_gram)(objective, vector, directions, request.order)
+    data, sums = _data_terms(objective, vector, directions, request.order)
     unit = jnp.ones_like(data.value)
     if objective.resolution is not None:
         variance = sums.squares / sums.targets + jnp.sqrt(sums.wall / sums.targets)
@@ -54,7 +53,7 @@ def measure(objective: Objective, vector: Array, directions: Array, request: Req
     if objective.priors:
         prior = _along(lambda v: objective.log_prior(objective.space.decode(v)), vector, directions)
         data, log_prior = jax.tree.map(lambda a, b: a - request.prior_weight * b, data, prior), prior.value
-    fresh = general | (request.order > Order.NONE)
+    fresh = (request.order > Order.NONE) | (not objective.by_gram)
     extras = {"value": data.value, "curvature": data.curvature, "fresh": fresh, "unit": unit}
     return data.slope, extras | {"report": Report(sums, log_prior)}
 
@@ -69,83 +68,114 @@ def _along(function: Callable[[Array], Array], vector: Array, directions: Array)
     return Quadratic(value, directions @ gradient, products @ directions.T)
 
 
-def _by_jacobian(objective: Objective, vector: Array, directions: Array, order: Array) -> tuple[Quadratic, Sums]:
-    """Any function and likelihood."""
-    decode = objective.space.decode
+def _data_terms(objective: Objective, vector: Array, directions: Array, order: Array) -> tuple[Quadratic, Sums]:
+    """Sum over the rows in whatever the function and the likelihood take directly, then apply the chain rule."""
+    design = objective.space.design if objective.by_gram else None
 
-    def of_block(block: Block) -> tuple[Quadratic, Sums]:
-        def outputs_of(at: Array) -> Tree:
-            return objective.outputs(decode(at), block)
-
-        def loss(at: Array, outputs: Tree) -> tuple[Array, Sums]:
-            return objective.loss(decode(at).params, outputs, block)
-
-        outputs, jacobian = pushed(outputs_of, (vector,), directions)
-        gradient_of = jax.value_and_grad(loss, (0, 1), has_aux=True)
-        ((value, sums), gradient), (_, products) = pushed(gradient_of, (vector, outputs), directions, jacobian)
-
-        def weighted_outputs(at: Array) -> Array:
-            return sum(map(jnp.vdot, jax.tree.leaves(gradient[1]), jax.tree.leaves(outputs_of(at))), 0 * value)
-
-        def bending() -> Array:
-            if objective.function is not None and objective.function.program.forward_only:
-                slopes = lambda at: pushed(weighted_outputs, (at,), directions)[1]  # noqa: E731
-                return pushed(slopes, (vector,), directions)[1]
-            return _along(weighted_outputs, vector, directions).curvature
-
-        tangents = [t.reshape(len(t), -1) for t in jax.tree.leaves((directions, jacobian))]
-        slope = sum(t @ g.reshape(-1) for t, g in zip(tangents, jax.tree.leaves(gradient), strict=True))
-        curvature = sum(t @ p.reshape(t.shape).T for t, p in zip(tangents, jax.tree.leaves(products), strict=True))
-        curvature += jax.lax.cond(order == Order.EXACT, bending, lambda: jnp.zeros_like(curvature))
-        return Quadratic(value, slope, curvature), sums
-
-    return objective.rows.total(of_block)
-
-
-def _by_gram(objective: Objective, vector: Array, directions: Array, order: Array) -> tuple[Quadratic, Sums]:
-    """A linear function under a ready likelihood: sum in its coefficients and noise, then change coordinates."""
-    design, names = objective.space.design, objective.noise_names
-    assert design is not None and names is not None
-
-    def natural(at: Array) -> tuple[Array, Array, dict[str, Array]]:
+    def taken(at: Array) -> tuple[Tree, Params]:
         decoded = objective.space.decode(at)
-        return *design.stored_affine(decoded.working), {name: decoded.params[name] for name in names}
+        affine = () if design is None else design.stored_affine(decoded.working)
+        return affine, {name: decoded.params[name] for name in objective.likelihood_reads}
 
-    slopes, level, noise = natural(vector)
-    flat_noise, to_noise = ravel_pytree(noise)
-    flat_noise = flat_noise.astype(vector.dtype)
-    size = slopes.size + level.size + flat_noise.size
+    def flat(at: Array) -> Array:
+        return ravel_pytree(taken(at))[0].astype(vector.dtype)
 
     def of_block(block: Block) -> tuple[Quadratic, Sums]:
-        table = block.features
-        outputs = (table @ slopes + level).reshape(len(table), -1)
-
-        def derivatives(shift: Array, scales: Array) -> Any:
-            def loss(f: Array, s: Array) -> tuple[Array, Sums]:
-                return objective.loss(to_noise(s) if names else {}, f.reshape(len(f), *level.shape), block)
-
-            (value, sums), gradient = jax.value_and_grad(loss, (0, 1), has_aux=True)(outputs + shift, scales)
-            return gradient, (value, sums, gradient)
-
-        def carried_back(per_row: Array) -> Array:
-            """From something per output of each row, to the same per slope and level."""
-            flat = per_row.reshape(len(table), -1)
-            joined = jnp.concatenate([(flat.T @ table).T, flat.sum(axis=0, keepdims=True)])
-            return joined.reshape(slopes.size + level.size, *per_row.shape[2:])
-
-        def hessian() -> Array:
-            second, _ = jax.jacfwd(derivatives, (0, 1), has_aux=True)(still, flat_noise)
-            (by_outputs, cross), (_, by_noise) = second
-            weighted = (by_outputs[:, :, None, :] * table[:, None, :, None]).reshape(*outputs.shape, slopes.size)
-            by_slopes, by_level, cross = carried_back(weighted), carried_back(by_outputs), carried_back(cross)
-            return jnp.block([[by_slopes, by_level, cross], [cross.T, by_noise]])
-
-        still = jnp.zeros(level.size, vector.dtype)
-        value, sums, (per_output, per_noise) = derivatives(still, flat_noise)[1]
-        curvature = jax.lax.cond(order > Order.NONE, hessian, lambda: jnp.zeros((size, size), vector.dtype))
-        return Quadratic(value, jnp.concatenate([carried_back(per_output), per_noise]), curvature), sums
+        affine, own = taken(vector)
+        if design is not None:
+            return _by_gram(objective, *affine, own, block, order)
+        return _by_jacobian(objective, vector, directions, own, block, order)
 
     total, sums = objective.rows.total(of_block)
-    tangents = pushed(lambda at: ravel_pytree(natural(at))[0], (vector,), directions)[1]
-    chain = _along(lambda at: total.slope @ ravel_pytree(natural(at))[0], vector, directions)
-    return Quadratic(total.value, chain.slope, tangents @ total.curvature @ tangents.T + chain.curvature), sums
+    tangents = pushed(flat, (vector,), directions)[1]
+    bending = _along(lambda at: total.slope[len(total.slope) - tangents.shape[1] :] @ flat(at), vector, directions)
+    if design is None:
+        tangents = jnp.hstack([jnp.eye(len(directions), dtype=vector.dtype), tangents])
+    curvature = tangents @ total.curvature @ tangents.T + bending.curvature
+    return Quadratic(total.value, tangents @ total.slope, curvature), sums
+
+
+class _Loss:
+    """A block's loss, and its derivatives by the function's outputs and by the likelihood's own parameters."""
+
+    def __init__(self, objective: Objective, outputs: Tree, own: Params, block: Block) -> None:
+        flat, unravel = ravel_pytree(own)
+        self._outputs, self._own = outputs, flat.astype(block.y.dtype)
+        self._evaluate = jax.value_and_grad(
+            lambda f, s: objective.loss(unravel(s) if own else {}, f, block), (0, 1), has_aux=True
+        )
+        (self.value, self.sums), (self.by_outputs, self.by_own) = self._evaluate(outputs, self._own)
+
+    def along_outputs(self, tangents: Tree) -> Tree:
+        """How `by_outputs` changes along each of a stack of tangents to the outputs."""
+        return pushed(lambda f: self._evaluate(f, self._own)[1][0], (self._outputs,), tangents)[1]
+
+    def along_own(self) -> tuple[Tree, Array]:
+        """How `by_outputs` and `by_own` change with each of the likelihood's own parameters."""
+        eye = jnp.eye(len(self._own), dtype=self._own.dtype)
+        return pushed(lambda s: self._evaluate(self._outputs, s)[1], (self._own,), eye)[1]
+
+
+def _by_jacobian(
+    objective: Objective, vector: Array, directions: Array, own: Params, block: Block, order: Array
+) -> tuple[Quadratic, Sums]:
+    """Any function and likelihood: in the coordinates of `directions`, then the likelihood's own."""
+
+    def outputs_of(at: Array) -> Tree:
+        return objective.outputs(objective.space.decode(at), block)
+
+    def weighted_outputs(at: Array) -> Array:
+        return jnp.vdot(ravel_pytree(loss.by_outputs)[0], ravel_pytree(outputs_of(at))[0]) + 0 * loss.value
+
+    def bending() -> Array:
+        if objective.function is not None and objective.function.program.forward_only:
+            return pushed(lambda at: pushed(weighted_outputs, (at,), directions)[1], (vector,), directions)[1]
+        return _along(weighted_outputs, vector, directions).curvature
+
+    def carried_back(stack: Tree, count: int) -> Array:
+        pairs = zip(jax.tree.leaves(jacobian), jax.tree.leaves(stack), strict=True)
+        products = (jnp.tensordot(a, b, [list(range(1, a.ndim))] * 2) for a, b in pairs)
+        return sum(products, jnp.zeros((len(directions), count), vector.dtype))
+
+    outputs, jacobian = pushed(outputs_of, (vector,), directions)
+    loss = _Loss(objective, outputs, own, block)
+    cross, by_own = loss.along_own()
+    cross = carried_back(cross, len(by_own))
+    inner = carried_back(loss.along_outputs(jacobian), len(directions))
+    inner += jax.lax.cond(order == Order.EXACT, bending, lambda: jnp.zeros_like(inner))
+    slope = carried_back(jax.tree.map(lambda g: g[None], loss.by_outputs), 1)[:, 0]
+    curvature = jnp.block([[inner, cross], [cross.T, by_own]])
+    return Quadratic(loss.value, jnp.concatenate([slope, loss.by_own]), curvature), loss.sums
+
+
+def _by_gram(
+    objective: Objective, slopes: Array, level: Array, own: Params, block: Block, order: Array
+) -> tuple[Quadratic, Sums]:
+    """A linear function under a ready likelihood: in its slopes and level, then the likelihood's own."""
+    table, width = block.features, level.size
+    assert table is not None
+    rows, outputs = len(table), table @ slopes + level
+    loss = _Loss(objective, outputs, own, block)
+
+    def carried_back(stack: Array) -> Array:
+        """From a stack of values for each output of each row, to a stack for each slope and level."""
+        count, by_row = len(stack), stack.reshape(len(stack), rows, width).transpose(0, 2, 1)
+        # XLA's product is fastest with the rows last on the left; the barriers stop it from undoing that.
+        by_row = jax.lax.optimization_barrier(by_row.reshape(count * width, rows))
+        by_slope = jax.lax.optimization_barrier(by_row @ table).reshape(count, width, table.shape[1])
+        by_level = by_row.sum(axis=1).reshape(count, width)
+        return jnp.hstack([by_slope.transpose(0, 2, 1).reshape(count, slopes.size), by_level])
+
+    def hessian() -> Array:
+        # Rows are independent, so one tangent per output finds every row's own curvature.
+        each_output = jnp.eye(width, dtype=table.dtype).reshape(width, 1, *level.shape)
+        per_row = loss.along_outputs(jnp.broadcast_to(each_output, (width, *outputs.shape)))
+        per_slope = table.T[:, None, :, None] * per_row.reshape(width, rows, width)
+        cross, by_own = loss.along_own()
+        stacks = per_slope.reshape(slopes.size, *outputs.shape), per_row, cross
+        left = jnp.vstack([carried_back(stack) for stack in stacks])
+        return jnp.hstack([left, jnp.vstack([left[slopes.size + width :].T, by_own])])
+
+    slope = jnp.concatenate([carried_back(loss.by_outputs[None])[0], loss.by_own])
+    curvature = jax.lax.cond(order > Order.NONE, hessian, lambda: jnp.zeros((len(slope),) * 2, slope.dtype))
+    return Quadratic(loss.value, slope, curvature), loss.sums

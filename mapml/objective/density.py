@@ -31,7 +31,12 @@ class Objective:
     priors: tuple[dict[int, Any] | Traced, ...]  # each gives distributions by slot
     rows: Rows
     resolution: Array | None  # the rounding of y, if a free noise scale could fall that far
-    noise_names: tuple[str, ...] | None = static()  # given where the curvature is a weighted Gram matrix
+    likelihood_reads: tuple[str, ...] = static()
+
+    @property
+    def by_gram(self) -> bool:
+        """Whether the curvature is a weighted Gram matrix of the features."""
+        return self.function is None and not isinstance(self.likelihood, Traced)
 
     def outputs(self, decoded: Decoded, block: Block) -> Tree:
         if self.function is not None:

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from mapml.arrays import Array, Tree, as_float, is_traced, may_hold, namespace, record, static
+from mapml.arrays import Array, Tree, as_float, may_hold, namespace, record, static
 from mapml.functions import check_width
 from mapml.objective.rows import spread_sample
+from mapml.threads import stretches, sum_over
 
-_CELLS_PER_BLOCK = 1 << 19
 # A Gram matrix loses as many digits as its condition number has. Large fits need fewer of them.
 _CONDITION_LIMIT = 1e5
 _CONDITION_LIMIT_LARGE = 1e9
@@ -104,9 +104,9 @@ def whitened(table: Array, centre: Array) -> tuple[Array | None, Array]:
     width = table.shape[1]
     if width > 1:
         sample = table[spread_sample(len(table), max(2048, 8 * width))] - centre
-        mix, unmix, condition = _whitening(sample.T @ sample)
+        mix, unmix, condition = _whitening(_gram(sample))
         if may_hold(condition > _condition_limit(len(table))):
-            return namespace(table).concatenate([(table[rows] - centre) @ mix for rows in _stretches(table)]), unmix
+            return namespace(table).concatenate([(table[rows] - centre) @ mix for rows in stretches(table)]), unmix
     return None, np.eye(width)
 
 
@@ -125,7 +125,7 @@ def compress(table: Array, centre: Array, y: Array, weights: Array | None) -> tu
         return joined if weights is None else joined * xp.sqrt(weights[rows, None])
 
     shift = xp.concatenate([np.zeros(1), centre, np.zeros(level.size)])
-    root = _gram_root(block, _stretches(table), _condition_limit(len(y)))
+    root = _gram_root(block, stretches(table), _condition_limit(len(y)))
     # A reflection makes the column of ones constant again, and leaves every sum of products as it is.
     size, total = len(root), len(y) if weights is None else weights.sum()
     height = xp.sqrt(total / size) * xp.where(root[:, 0].sum() > 0, -1.0, 1.0)
@@ -135,13 +135,16 @@ def compress(table: Array, centre: Array, y: Array, weights: Array | None) -> tu
     return rows[:, 1 : 1 + width], targets, xp.full(size, total / size)
 
 
-def _gram_root(block: Callable[[slice], Array], stretches: list[slice], limit: float) -> Array:
+def _gram_root(block: Callable[[slice], Array], runs: list[slice], limit: float) -> Array:
     """A square R with R'R = A'A for the stacked blocks A, to the accuracy of a QR factorisation."""
-    mix, root, condition = _whitening(sum(part.T @ part for part in map(block, stretches)))
+    mix, root, condition = _whitening(sum_over(runs, lambda rows: _gram(block(rows))))
     if may_hold(condition > limit):
-        whitened_blocks = (block(rows) @ mix for rows in stretches)
-        root = _whitening(sum(part.T @ part for part in whitened_blocks), least=0.0)[1] @ root
+        root = _whitening(sum_over(runs, lambda rows: _gram(block(rows) @ mix)), least=0.0)[1] @ root
     return root
+
+
+def _gram(table: Array) -> Array:
+    return table.T @ table
 
 
 def _whitening(gram: Array, least: float = 100.0) -> tuple[Array, Array, Array]:
@@ -156,8 +159,3 @@ def _whitening(gram: Array, least: float = 100.0) -> tuple[Array, Array, Array]:
 
 def _condition_limit(rows: int) -> float:
     return _CONDITION_LIMIT if rows <= POLISH_UP_TO_ROWS else _CONDITION_LIMIT_LARGE
-
-
-def _stretches(table: Array) -> list[slice]:
-    step = len(table) if is_traced(table) else max(1024, _CELLS_PER_BLOCK // (table.shape[1] + 1))
-    return [slice(first, first + step) for first in range(0, len(table), step)]

@@ -18,7 +18,7 @@ from mapml.objective.space import Space
 from mapml.objective.tracing import convert
 
 DENSE_UP_TO = 1000  # parameters; above it no Hessian is formed
-_CELLS_PER_BLOCK = 1 << 20
+_CELLS_PER_BLOCK = 1 << 19
 _MOST_ROWS_PER_BLOCK = 1 << 15
 _MOST_JACOBIAN_CELLS = 1 << 28
 _SAMPLE_ROWS_PER_PARAMETER = 160

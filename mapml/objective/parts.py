@@ -36,10 +36,6 @@ class Parts:
     y_shape: tuple[int, ...] = ()
 
     @property
-    def ready_noise(self) -> tuple[str, ...]:
-        return () if isinstance(self.likelihood, Traced) else self.likelihood.parameter_names()
-
-    @property
     def is_ready(self) -> bool:
         return self.function is None and isinstance(self.likelihood, ReadyLikelihood)
 
@@ -55,13 +51,16 @@ class Parts:
         intercept = ["intercept"] if self.model.function.intercept else []  # type: ignore[attr-defined]
         return {*(path[0] for path in linear_terms(self.model) or ()), *intercept}
 
+    def likelihood_reads(self) -> set[str]:
+        traced = isinstance(self.likelihood, Traced)
+        return self.likelihood.reads() if traced else set(self.likelihood.parameter_names())
+
     def reads(self) -> set[str]:
-        own = self.likelihood.reads() if isinstance(self.likelihood, Traced) else self.ready_noise
-        return self.function_reads().union(own)
+        return self.function_reads() | self.likelihood_reads()
 
     def noise(self, free: set[str]) -> Noise:
         if isinstance(self.likelihood, ReadyLikelihood):
-            names = free.intersection(self.ready_noise) - self.function_reads()
+            names = (free & self.likelihood_reads()) - self.function_reads()
             return Noise(
                 frozenset(names), "sigma" in names, bool(names) and type(self.likelihood) is likelihoods.Gaussian
             )

@@ -110,7 +110,7 @@ def pose(model: Model, data: Data, *, with_prior: bool, plain: bool = False) -> 
         priors=tuple(group for group in (simple, *hierarchies.values()) if group and with_prior),
         rows=layout.rows,
         resolution=_resolution(data) if noise.may_collapse else None,
-        noise_names=parts.ready_noise if parts.is_ready else None,
+        likelihood_reads=tuple(sorted(parts.likelihood_reads())),
     )
     free = space.join([True if held is None else namespace(held).isnan(held) for held in fixed])
     start = space.encode(params, regions)

@@ -27,26 +27,22 @@ class Block(NamedTuple):
 
 @record
 class Window:
-    """A large NumPy array as XLA can read it in place: from its first cell on a 64-byte boundary."""
+    """A large NumPy array as XLA can read it in place, which is from a 64-byte boundary."""
 
-    ends: Array  # copies of the first block and the last two, which `middle` may not cover
-    middle: Array
+    cells: Array  # flat, from the first such boundary
     skipped: Array
+    row_shape: tuple[int, ...] = static()
 
     def read(self, first: Array, count: int) -> Array:
-        shape = self.ends.shape[1:]
-        size = math.prod(shape)
-        start = first * (size // shape[0]) - self.skipped
-        return jax.lax.cond(
-            (start < 0) | (start + size > self.middle.size),
-            lambda: self.ends[(first > 0).astype(int) + (first == count - shape[0])],
-            lambda: jax.lax.dynamic_slice_in_dim(self.middle, start, size).reshape(shape),
-        )
+        row = math.prod(self.row_shape)
+        cells = jax.lax.dynamic_slice_in_dim(self.cells, first * row - self.skipped, count * row)
+        return cells.reshape(count, *self.row_shape)
 
 
 @record
 class Rows:
     columns: Block
+    margins: Block | None  # copies of the first and last few rows, which a window may cut into
     centre: Array | None  # still to be taken from the features
     count: int = static()
     block: int = static()
@@ -54,49 +50,53 @@ class Rows:
     def total(self, function: Callable[[Block], T]) -> T:
         """The sum of `function` over blocks that hold each row once. Every block has weights."""
         if self.count == self.block:
-            return function(self._finish(self.columns, np.ones(self.count, bool)))
+            return function(self._finish(self._centred(self.columns), np.ones(self.count, bool)))
+        spare = 0 if self.margins is None else len(self.margins.y)
+        stride = self.block - spare
 
+        @jax.jit  # so that it is traced once, for its shapes and for the loop
         def of_block(index: Array) -> T:
             # The last block is moved back to fit, and gives no weight to the rows it shares.
-            first = jnp.minimum(index * self.block, self.count - self.block)
-            block = jax.tree.map(lambda a: self._read(a, first), self.columns, is_leaf=_is_window)
-            return function(self._finish(block, first + jnp.arange(self.block) >= index * self.block))
+            begin = spare // 2 + index * stride
+            first = jnp.minimum(begin, self.count - spare // 2 - stride)
+            block = self._centred(jax.tree.map(lambda a: _read(a, first, stride), self.columns, is_leaf=_is_window))
+            counted = first + jnp.arange(stride) >= begin
+            if self.margins is not None:
+                block = jax.tree.map(lambda a, b: jnp.concatenate([a, b]), block, self._centred(self.margins))
+                counted = jnp.concatenate([counted, jnp.full(spare, index == 0)])
+            return function(self._finish(block, counted))
 
-        of_block = jax.jit(of_block)  # traced once for its shapes and the loop
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_block, 0))
-        blocks = -(-self.count // self.block)
+        blocks = -(-(self.count - spare) // stride)
         return jax.lax.fori_loop(0, blocks, lambda i, sums: jax.tree.map(jnp.add, sums, of_block(i)), zeros)
 
-    def _read(self, column: Any, first: Array) -> Array:
-        if _is_window(column):
-            return column.read(first, self.count)
-        return jax.lax.dynamic_slice_in_dim(column, first, self.block)
+    def _centred(self, block: Block) -> Block:
+        return block if self.centre is None else block._replace(features=block.features - self.centre)
 
     def _finish(self, block: Block, counted: Array) -> Block:
-        weights = counted.astype(working_dtype()) * (1 if block.weights is None else block.weights)
-        features = block.features if self.centre is None else block.features - self.centre
-        return block._replace(features=features, weights=weights)
+        return block._replace(weights=counted.astype(working_dtype()) * (1 if block.weights is None else block.weights))
 
 
 def lay_out(columns: Block, block: int, centre: Array | None = None) -> Rows:
     """Rows in blocks of `block`, ready to be passed to a compiled program many times."""
     count = len(columns.y)
+    large = [] if is_traced(columns) else [a for a in jax.tree.leaves(columns) if a.nbytes >= _COPY_BELOW_BYTES]
+    margin = max((-(-_ALIGNMENT * count // a.nbytes) for a in large), default=0)
+    if not large:
+        return Rows(columns, None, centre, count, block)
+    if count < 2 * block or block < 4 * margin or jax.default_backend() != "cpu":
+        return Rows(jax.device_put(columns), None, centre, count, block)
 
-    def place(column: Array) -> Any:
-        if is_traced(column) or column.nbytes < _COPY_BELOW_BYTES:
+    def window(column: Array) -> Any:
+        if column.nbytes < _COPY_BELOW_BYTES:
             return column
-        spare = _ALIGNMENT // column.itemsize
-        if count < 3 * block or block < spare or jax.default_backend() != "cpu":
-            return jax.device_put(column)
         cells = np.ascontiguousarray(column).reshape(-1)
         skipped = -cells.ctypes.data % _ALIGNMENT // cells.itemsize
         # Its length must not depend on the address, or each new array would compile again.
-        middle = cells[skipped : skipped + cells.size - spare]
-        before_last = (count - 1) // block * block - block
-        ends = np.stack([column[first : first + block] for first in (0, before_last, count - block)])
-        return jax.device_put(Window(ends, middle, np.int32(skipped)))
+        return Window(cells[skipped:][: cells.size - _ALIGNMENT // cells.itemsize], np.int32(skipped), column.shape[1:])
 
-    return Rows(jax.tree.map(place, columns), centre, count, block)
+    margins = take(columns, np.arange(-margin, margin))
+    return Rows(jax.device_put(jax.tree.map(window, columns)), margins, centre, count, block)
 
 
 def padded(columns: Block, count: int) -> Block:
@@ -127,3 +127,7 @@ def spread_sample(rows: int, size: int) -> np.ndarray:
 
 def _is_window(node: Any) -> bool:
     return isinstance(node, Window)
+
+
+def _read(column: Any, first: Array, count: int) -> Array:
+    return column.read(first, count) if _is_window(column) else jax.lax.dynamic_slice_in_dim(column, first, count)

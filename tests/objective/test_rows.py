@@ -24,4 +24,4 @@ def test_a_large_array_is_not_copied():
     x = np.ones((400_000, 3))
     with precision():
         window = lay_out(Block(x, None, x[:, 0].copy(), None), 4096).columns.x
-    assert np.shares_memory(np.asarray(window.middle), x)
+    assert np.shares_memory(np.asarray(window.cells), x)

@@ -1,0 +1,36 @@
+"""Passes over large NumPy arrays on every core."""
+
+import functools
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import threadpoolctl
+
+from mapml.arrays import Array, is_traced
+
+_CELLS_PER_STRETCH = 1 << 17  # stays in a core's cache
+_STRETCHES_PER_THREAD = 16
+
+
+def stretches(table: Array) -> list[slice]:
+    """Runs of rows that cover the table; a single one under a trace."""
+    width = max(table.size // len(table), 1)
+    step = len(table) if is_traced(table) else max(_CELLS_PER_STRETCH // width, min(2 * width, 1024))
+    return [slice(first, first + step) for first in range(0, len(table), step)]
+
+
+def sum_over(runs: list[slice], function: Callable[[slice], Any]) -> Any:
+    """The sum of `function` over runs of rows."""
+    workers = min(len(runs) // _STRETCHES_PER_THREAD, os.cpu_count() or 1, 16)
+    if workers < 2:
+        return sum(map(function, runs))
+    # BLAS splits the product of a tall, narrow block badly, so each thread takes whole blocks instead.
+    with _libraries().limit(limits=1, user_api="blas"), ThreadPoolExecutor(workers) as pool:
+        return sum(pool.map(lambda first: sum(map(function, runs[first::workers])), range(workers)))
+
+
+@functools.cache
+def _libraries() -> threadpoolctl.ThreadpoolController:
+    return threadpoolctl.ThreadpoolController()
