@@ -142,9 +142,13 @@ def place(index: Any) -> str:
 
 def _from_objects(name: str, values: np.ndarray) -> np.ndarray:
     for index, cell in np.ndenumerate(values):
-        if isinstance(cell, str | bytes) or not hasattr(cell, "__float__"):
+        try:
+            float(cell)
+        except (TypeError, ValueError):
             shown = cell.item() if isinstance(cell, np.generic) else cell
-            raise InputError(f"{name} has {shown!r} at {place(index)}, which is not a number.")
+            raise InputError(f"{name} has {shown!r} at {place(index)}, which is not a number.") from None
+    if any(isinstance(cell, str | bytes) for cell in values.flat):
+        raise InputError(f"{name} holds numbers as text; convert them with .astype(float).")
     return values.astype(float)
 
 

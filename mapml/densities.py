@@ -67,7 +67,8 @@ def simulate(model: Model, params: Params, x: Any, key: Any) -> Array:
 
         specs, _ = dtypes_for(x, lambda specs: jax.eval_shape(distribution, specs))
         found = distribution(jax.tree.map(jnp.asarray, convert(x, specs)))
-        shape = found.shape() if found.shape()[:1] == (row_count(x),) or x is None else (row_count(x), *found.shape())
+        rows = row_count(x)
+        shape = found.shape() if rows is None or found.shape()[:1] == (rows,) else (rows, *found.shape())
         y = to_host(sample_like(found, as_key(key), shape))
         classes = model.likelihood.classes if isinstance(model.likelihood, Classifier) else None
         return y if classes is None else label_of(y, classes)

@@ -165,7 +165,7 @@ class Polynomial(Term):
         table = as_float(self._table(x))
         middle, half = self._interval(table.shape[1])
         xp, mapped = namespace(table, middle), (table - middle) / half
-        products = {(): xp.ones_like(mapped[:, 0])}
+        products: dict[tuple[int, ...], Array] = {(): xp.ones_like(mapped[:, 0])}
         for factors in _monomials(table.shape[1], self.degree):
             products[factors] = products[factors[:-1]] * mapped[:, factors[-1]]
         return xp.stack(list(products.values()), axis=1)[:, 1:]

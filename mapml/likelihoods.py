@@ -59,9 +59,9 @@ class LocationScale(OneOutputPerTarget):
         return params["sigma"] if self.sigma is None else self.sigma
 
     def bind(self, y: Array) -> Self:
-        if np.shape(self.sigma) not in ((), y.shape[1:]):
+        if self.sigma is not None and self.sigma.shape not in ((), y.shape[1:]):
             raise InputError(
-                f"sigma has shape {np.shape(self.sigma)}, but it is one number per output and y has shape "
+                f"sigma has shape {self.sigma.shape}, but it is one number per output and y has shape "
                 f"{y.shape}. For an error per row use: lambda params, f, x: dist.Normal(f, x['error'])."
             )
         return self

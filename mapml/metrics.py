@@ -25,7 +25,8 @@ def zero_one_loss(y: ArrayLike, labels: ArrayLike, weights: ArrayLike | None = N
     0.5
     """
     y, labels = _paired(np.asarray(y), np.asarray(labels))
-    if {y.dtype.kind, labels.dtype.kind} in ({"U", kind} for kind in "biuf"):
+    kinds = {y.dtype.kind, labels.dtype.kind}
+    if "U" in kinds and not kinds.isdisjoint("biuf"):
         raise InputError("One of y and labels is text and the other is numbers, so none could match.")
     return _mean(y != labels, weights)
 

@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
     status: Array
     gap: Array  # nats that a Newton step would still gain
     geometry: Any  # None above the dense limit
-    axes: Array | None  # columns: the covariance is axes @ axes.T over the sound ones
+    axes: Any  # columns: the covariance is axes @ axes.T over the sound ones
     weak: Array  # axes along which the curvature is absent or cannot be trusted
     suspects: Array  # coordinates that a message should name
     pinned: Array  # -1 or 1 for a coordinate that sits on the bound in that direction, else 0

@@ -85,7 +85,7 @@ def _nudged(problem: Problem, attempt: Callable[[Array], Attempt], best: Attempt
 
 def _downhill(saddle: Outcome) -> Array:
     """The shortest of the weak axes, for one that is merely flat is far longer."""
-    axes = saddle.axes[:, saddle.weak]  # type: ignore[index]
+    axes = saddle.axes[:, saddle.weak]
     return axes[:, np.linalg.norm(saddle.geometry.metric[:, None] * axes, axis=0).argmin()]
 
 

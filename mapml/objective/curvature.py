@@ -83,7 +83,7 @@ def _data_terms(objective: Objective, vector: Array, directions: Array, order: A
     def of_block(block: Block) -> tuple[Quadratic, Sums]:
         affine, own = taken(vector)
         if design is not None:
-            return _by_gram(objective, *affine, own, block, order)
+            return _by_gram(objective, affine, own, block, order)
         return _by_jacobian(objective, vector, directions, own, block, order)
 
     total, sums = objective.rows.total(of_block)
@@ -149,12 +149,12 @@ def _by_jacobian(
 
 
 def _by_gram(
-    objective: Objective, slopes: Array, level: Array, own: Params, block: Block, order: Array
+    objective: Objective, affine: tuple[Array, Array], own: Params, block: Block, order: Array
 ) -> tuple[Quadratic, Sums]:
     """A linear function under a ready likelihood: in its slopes and level, then the likelihood's own."""
-    table, width = block.features, level.size
+    (slopes, level), table = affine, block.features
     assert table is not None
-    rows, outputs = len(table), table @ slopes + level
+    rows, width, outputs = len(table), level.size, table @ slopes + level
     loss = _Loss(objective, outputs, own, block)
 
     def carried_back(stack: Array) -> Array:

@@ -86,10 +86,10 @@ def per_leaf(role: str, spec: Tree, value: Tree, is_entry: Callable[[Any], bool]
                 raise InputError(f"{role} names {key!r}, but has only {listing(value)}.{suggestion(key, value)}")
         pairs = [(spec.get(key), value[key]) for key in sorted(value)]
     else:
-        kinds = jax.tree.structure(spec, is_leaf=is_entry), jax.tree.structure(value)
+        entries = jax.tree.leaves(spec, is_leaf=is_entry)
         if isinstance(spec, list | tuple) and isinstance(value, list | tuple) and len(spec) == len(value):
             pairs = list(zip(spec, value, strict=True))
-        elif kinds[0] == kinds[1] and all(map(is_entry, entries := jax.tree.leaves(spec, is_leaf=is_entry))):
+        elif type(spec) is type(value) and len(entries) == len(jax.tree.leaves(value)) and all(map(is_entry, entries)):
             return entries
         else:
             raise InputError(f"{role} cannot be {spec!r}: it takes {_EXPECTED[role.split('[')[0]]}.")
@@ -138,7 +138,7 @@ def _ready_starts(model: Model, data: Data) -> Params:
 def _output_shape(model: Model, data: Data) -> tuple[int, ...]:
     """A custom likelihood may want another width than y's, which the user shows by the shape of `coef`."""
     prior = model.prior.get("coef")
-    shapes = np.shape(model.init.get("coef", 0)), prior.shape() if is_distribution(prior) else ()
+    shapes: Any = np.shape(model.init.get("coef", 0)), prior.shape() if is_distribution(prior) else ()
     return next((shape[1:] for shape in shapes if len(shape) == 2 and shape[1] > 1), data.y.shape[1:])
 
 
@@ -159,15 +159,13 @@ def _parameter(model: Model, name: str, default: Tree, prior: Tree) -> tuple[Tre
         strict=True,
     )
     is_scale = default is not None and name in ("sigma", "df") and isinstance(model.likelihood, ReadyLikelihood)
-    leaves = [
-        _leaf((name, *map(_key, path)), value, *rest, region(constraints.positive if is_scale else None))
-        for (path, value), *rest in entries
-    ]
+    own = region(constraints.positive if is_scale else None)
+    leaves = [_leaf((name, *map(_key, path)), value, own, *rest) for (path, value), *rest in entries]
     return structure.unflatten([leaf.start for leaf in leaves]), leaves
 
 
 def _leaf(
-    path: tuple[Any, ...], default: Array, given: Any, prior: Any, constraint: Any, fixed: Any, own: Region
+    path: tuple[Any, ...], default: Array, own: Region, given: Any, prior: Any, constraint: Any, fixed: Any
 ) -> Leaf:
     label, shape, xp = ".".join(map(str, path)), default.shape, namespace(default, given, fixed)
     for role, value in (("init", given), ("fixed", fixed)):

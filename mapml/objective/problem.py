@@ -103,11 +103,12 @@ def pose(model: Model, data: Data, *, with_prior: bool, plain: bool = False) -> 
         for i, leaf in enumerate(leaves)
         if leaf.prior is not None and leaf.path[0] not in hierarchies
     }
+    priors: list[Any] = [simple, *hierarchies.values()] if with_prior else []
     objective = Objective(
         space=layout.space,
         function=layout.parts.function,
         likelihood=layout.parts.likelihood,
-        priors=tuple(group for group in (simple, *hierarchies.values()) if group and with_prior),
+        priors=tuple(group for group in priors if group),
         rows=layout.rows,
         resolution=_resolution(data) if noise.may_collapse else None,
         likelihood_reads=tuple(sorted(parts.likelihood_reads())),

@@ -35,7 +35,7 @@ class Region:
 
     def forward(self, free: Array) -> tuple[Array, Array]:
         """The constrained value, and the log of the map's Jacobian determinant."""
-        value, log_jacobian = free, 0.0
+        value, log_jacobian = free, jnp.zeros(())
         if self.joint is not None:
             transform = biject_to(self.joint)
             value = transform(free)

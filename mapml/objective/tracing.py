@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.experimental import checkify
 
-from mapml.arrays import Params, Tree, as_array, cast, is_traced, record, static, to_host
+from mapml.arrays import Params, Tree, as_array, is_traced, record, static, to_host, working_dtype
 from mapml.errors import InputError, listing, suggestion
 from mapml.objective.programs import Program, interned
 
@@ -97,7 +97,7 @@ def dtypes_for(x: Tree, attempt: Callable[[Tree], Any]) -> tuple[Tree, Any]:
     Integers overflow and wrap in silence, so they become floats unless the callable needs them as indices.
     """
     leaves, structure = jax.tree.flatten(x)
-    real = cast(0).dtype
+    real = working_dtype()
 
     def with_integers(kept: set[int]) -> tuple[Tree, Any]:
         exact = [jax.dtypes.canonicalize_dtype(bool if a.dtype == bool else int) for a in leaves]
