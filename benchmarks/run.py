@@ -3,8 +3,8 @@
 import argparse
 import json
 import os
-import subprocess
 import sys
+from subprocess import check_output
 
 # These pin OpenBLAS to an older processor's kernels, which would slow the peers. It reads them when it loads.
 for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
@@ -15,6 +15,7 @@ def main():
     import fits
     import harness
     import jax
+    import posteriors
     import threadpoolctl
 
     parser = argparse.ArgumentParser(description=__doc__)
@@ -30,16 +31,24 @@ def main():
         return
 
     kernels = {pool["architecture"] for pool in threadpoolctl.threadpool_info() if "architecture" in pool}
-    print(f"{os.cpu_count()} cores, JAX {jax.__version__} on {jax.default_backend()}, BLAS kernels {kernels}\n")
-    print_row(harness.HEADER)
-    print_row(["---"] * len(harness.HEADER))
-    for name, workload in workloads.items():
-        if options.words in name:
-            command = [sys.executable, __file__, "--seed", str(options.seed), "--first-call", name]
-            for row in workload.measure(
-                options.seed, lambda who, c=command: json.loads(subprocess.check_output([*c, who]))
-            ):
-                print_row(row)
+    print(f"{os.cpu_count()} cores, JAX {jax.__version__} on {jax.default_backend()}, BLAS kernels {kernels}")
+    if chosen := [name for name in workloads if options.words in name]:
+        print_header(harness.HEADER)
+    for name in chosen:
+        command = [sys.executable, __file__, "--seed", str(options.seed), "--first-call", name]
+        for row in workloads[name].measure(options.seed, lambda who, c=command: json.loads(check_output([*c, who]))):
+            print_row(row)
+    if chosen := [name for name in posteriors.WORKLOADS if options.words in name]:
+        print_header(posteriors.HEADER)
+    for name in chosen:
+        for row in posteriors.WORKLOADS[name](name, options.seed):
+            print_row(row)
+
+
+def print_header(cells):
+    print()
+    print_row(cells)
+    print_row(["---"] * len(cells))
 
 
 def print_row(cells):

@@ -5,8 +5,11 @@ from mapml.densities import init_params, log_likelihood, log_posterior, log_prio
 from mapml.errors import FitWarning, InputError
 from mapml.estimation.fitting import fit_map, fit_ml
 from mapml.model import Model
+from mapml.posterior.laplace import fit_laplace
+from mapml.posterior.sampling import sample_posterior
 from mapml.prediction import Prediction, predict
-from mapml.results import Fit
+from mapml.results.fit import Fit
+from mapml.results.posterior import Posterior
 from mapml.status import Status
 
 __all__ = [
@@ -14,8 +17,10 @@ __all__ = [
     "FitWarning",
     "InputError",
     "Model",
+    "Posterior",
     "Prediction",
     "Status",
+    "fit_laplace",
     "fit_map",
     "fit_ml",
     "functions",
@@ -26,5 +31,6 @@ __all__ = [
     "log_prior",
     "metrics",
     "predict",
+    "sample_posterior",
     "simulate",
 ]

@@ -94,6 +94,13 @@ def as_key(key: Any) -> Array:
     return jax.random.key(key) if is_seed else key
 
 
+def host_random(key: Any) -> np.random.Generator:
+    """A NumPy generator seeded by `key`, for small draws that are not worth a compilation."""
+    if isinstance(key, int | np.integer) and not isinstance(key, bool):
+        return np.random.default_rng([0, int(key) % 2**32] if int(key) < 2**32 else int(key))
+    return np.random.default_rng(np.asarray(jax.random.key_data(as_key(key))))
+
+
 @contextmanager
 def precision(dtype: Any = None) -> Iterator[None]:
     """Compute in `dtype` (float64 by default, float32 on a TPU) without touching any global setting.

@@ -16,10 +16,10 @@ from mapml.estimation.search import Search
 from mapml.estimation.starts import Attempt, best_attempt
 from mapml.model import Model
 from mapml.objective.layout import DENSE_UP_TO
-from mapml.objective.naming import entry_names
+from mapml.objective.naming import form_of
 from mapml.objective.problem import Problem, pose
 from mapml.progress import progress_bar
-from mapml.results import Fit, Form
+from mapml.results.fit import Fit
 from mapml.status import Status
 
 MAX_STEPS = 10_000
@@ -149,14 +149,15 @@ def _fit(
     with precision(dtype):
         problem = pose(*prepare(model, x, y, weights), with_prior=with_prior, plain=optimizer is not None)
         best, agreeing = search_modes(problem, progress, key, restarts, tolerance, max_steps, optimizer)
-        outcome, names = best.outcome, entry_names(problem)
+        outcome = best.outcome
         found = uncertainty.estimates(problem, outcome)
         errors = None if outcome.axes is None else uncertainty.uncertainty(problem, outcome, found)
         status, steps, note, warn = outcome.status, best.steps, None, False
         if not under_trace():
             status, steps = Status(int(status)), int(steps)
-            undetermined = [] if errors is None else list(np.array(names)[errors.undetermined])
-            note, warn = messages.describe(problem, outcome, steps, undetermined, optimizer is not None)
+            note, warn = messages.describe(
+                problem, outcome, steps, errors and errors.undetermined, optimizer is not None
+            )
             if agreeing <= restarts:
                 note += f" The starts disagreed: {agreeing} of {restarts + 1} reached this optimum, the best found."
         fit = Fit(
@@ -168,7 +169,7 @@ def _fit(
             status=status,
             dof=namespace(found).asarray(np.inf) if errors is None else errors.dof,
             bounds=(found.lower, found.upper),
-            form=Form(problem.model, problem.affine(found.working), names, problem.data.y.shape[1:]),
+            form=form_of(problem, found.affine),
             method="MAP" if with_prior else "ML",
             note=note,
             history=best.history,

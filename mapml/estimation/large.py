@@ -12,6 +12,7 @@ from mapml.estimation import diagnosis
 from mapml.estimation.search import Outcome, Search
 from mapml.objective.curvature import Report
 from mapml.objective.density import Objective, value_at
+from mapml.objective.problem import Problem
 from mapml.solvers import loop
 from mapml.solvers.first_order import monitored
 from mapml.solvers.preconditioner import Preconditioner, sketch
@@ -58,6 +59,11 @@ def judge(search: Search, vector: Array, tolerance: float) -> Outcome:
     whiten = _whitening(search.problem.objective, vector, cast(search.problem.free))
     proof = to_host(_certify(search.problem.objective, vector, whiten))
     return _verdict(search, vector, whiten, proof, tolerance * len(vector))
+
+
+def scales(problem: Problem, vector: Array) -> Array:
+    """A rough standard deviation for each coordinate."""
+    return np.asarray(_whitening(problem.objective, vector, cast(problem.free)).scale)
 
 
 def _verdict(search: Search, vector: Array, whiten: Preconditioner, proof: Certificate, nats: float) -> Outcome:

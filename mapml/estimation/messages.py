@@ -9,8 +9,8 @@ from mapml.data import place
 from mapml.errors import InputError, listing
 from mapml.estimation import diagnosis
 from mapml.estimation.search import Outcome
-from mapml.objective.distributions import log_density, unwrapped
-from mapml.objective.naming import coordinate_names
+from mapml.objective.distributions import is_kinked, log_density, unwrapped
+from mapml.objective.naming import coordinate_names, entry_names
 from mapml.objective.parts import examine
 from mapml.objective.problem import Problem
 from mapml.objective.tracing import convert
@@ -18,9 +18,10 @@ from mapml.status import Status
 
 
 def describe(
-    problem: Problem, outcome: Outcome, steps: int, undetermined: list[str], own_optimizer: bool
+    problem: Problem, outcome: Outcome, steps: int, entries: Array | None, own_optimizer: bool
 ) -> tuple[str, bool]:
-    """The message for an outcome, and whether it calls for a warning."""
+    """The message for an outcome, and whether it calls for a warning. `entries` marks those undetermined."""
+    undetermined = [] if entries is None or not entries.any() else list(np.array(entry_names(problem))[entries])
     status, suspects = Status(int(outcome.status)), coordinate_names(problem, outcome.suspects)
     if status == Status.CONVERGED:
         pinned = coordinate_names(problem, outcome.pinned)
@@ -116,11 +117,7 @@ def _unfinished(problem: Problem, outcome: Outcome, steps: int, own_optimizer: b
         return f"Out of steps after {steps}{gap}. Raise max_steps, or {remedy}."
     if own_optimizer:
         return f"The optimizer stopped improving{gap}. Lower or decay its learning rate, or leave optimizer out."
-    kinked = [
-        s.label
-        for s, p in zip(problem.space.slots, problem.priors, strict=True)
-        if isinstance(unwrapped(p), dist.Laplace)
-    ]
+    kinked = [s.label for s, p in zip(problem.space.slots, problem.priors, strict=True) if is_kinked(p)]
     if kinked and problem.with_prior:
         return f"Stalled at the kink of the Laplace prior on {listing(kinked)}{gap}. Use a smooth prior."
     if outcome.weak.any() and outcome.gap <= diagnosis.CERTIFIED:

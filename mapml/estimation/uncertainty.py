@@ -20,7 +20,7 @@ _AT_THE_BOUND = 1e4  # a coordinate this far out decodes to its bound exactly
 
 class Estimates(NamedTuple):
     params: Params
-    working: list[Array]
+    affine: tuple[Array, Array] | None
     log_prior: Array
     lower: Array  # flat, like everything below
     upper: Array
@@ -83,4 +83,6 @@ def _read_out(objective: Objective, vector: Array, pinned: Array, axes: Array | 
     spread = None
     if axes is not None:
         spread = pushed(lambda at: flat(jax.tree.leaves(space.decode(at).params)), (vector,), axes.T)[1].T
-    return Estimates(decoded.params, decoded.working, objective.log_prior(space.decode(vector)), lower, upper, spread)
+    return Estimates(
+        decoded.params, space.affine(decoded), objective.log_prior(space.decode(vector)), lower, upper, spread
+    )

@@ -50,7 +50,7 @@ def measure(objective: Objective, vector: Array, directions: Array, request: Req
         data = jax.tree.map(lambda a, b: jnp.where(request.profile, a, b), profiled, data)
         unit = jnp.where(request.profile, jnp.sqrt(variance), unit)
     log_prior = jnp.zeros_like(unit)
-    if objective.priors:
+    if objective.jacobian is not None:
         prior = _along(lambda v: objective.log_prior(objective.space.decode(v)), vector, directions)
         data, log_prior = jax.tree.map(lambda a, b: a - request.prior_weight * b, data, prior), prior.value
     fresh = (request.order > Order.NONE) | (not objective.by_gram)

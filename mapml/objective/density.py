@@ -29,6 +29,7 @@ class Objective:
     function: Traced | None  # None for a linear function, which the space's design evaluates
     likelihood: Any
     priors: tuple[dict[int, Any] | Traced, ...]  # each gives distributions by slot
+    jacobian: Array | None  # 1 for a density over the vector, 0 for one over the parameters, None with no prior
     rows: Rows
     resolution: Array | None  # the rounding of y, if a free noise scale could fall that far
     likelihood_reads: tuple[str, ...] = static()
@@ -75,10 +76,10 @@ class Objective:
             log_density(prior, leaves[i], check_support=decoded.regions[i].joint is not None).sum()
             for i, prior in self.distributions(decoded.params).items()
         ]
-        return sum(terms, jnp.zeros(()))
+        return sum(terms, jnp.zeros(()) if self.jacobian is None else self.jacobian * decoded.log_jacobian)
 
     def __call__(self, vector: Array) -> tuple[Array, tuple[Sums, Array]]:
-        """The objective, with no Jacobian, then its sums and log prior."""
+        """The objective, then its sums and log prior."""
         return self._total(vector, lambda function: function(vector))
 
     def value_and_gradient(self, vector: Array) -> tuple[tuple[Array, tuple[Sums, Array]], Array]:

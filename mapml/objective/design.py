@@ -54,6 +54,10 @@ class Design:
         working = self._expand(leaves, 1)
         return self._lift(working, self.centre @ self._slopes(working))
 
+    def log_volume(self) -> float:
+        """The log determinant of `to_user` for each output. Its matrices are triangular."""
+        return sum(np.log(np.diag(matrices[0])).sum() for matrices in self.expansions if matrices is not None)
+
     def _slopes(self, working: list[Array]) -> Array:
         return namespace(working).concatenate([working[i] for i in self.coefs])
 
@@ -92,7 +96,7 @@ def middle(table: Array, weights: Array | None) -> Array:
     """Near the mean of the rows that count, and exactly the value of a constant column."""
     picked = spread_sample(len(table), 2048)
     sample, xp = as_float(table[picked]), namespace(table, weights)
-    counts = None if weights is None else weights[picked] + 1e-30
+    counts = np.ones(len(picked)) if weights is None else weights[picked] + 1e-30
     return sample[0] + xp.average(sample - sample[0], axis=0, weights=counts)
 
 

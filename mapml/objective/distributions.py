@@ -29,6 +29,10 @@ def is_location_scale(distribution: Any) -> bool:
     return type(unwrapped(distribution)) in _LOCATION_SCALE
 
 
+def is_kinked(distribution: Any) -> bool:
+    return isinstance(unwrapped(distribution), dist.Laplace | dist.AsymmetricLaplace | dist.AsymmetricLaplaceQuantile)
+
+
 def log_density(distribution: Any, value: Array, check_support: bool = True) -> Array:
     """`log_prob`, and -inf outside the support, which NumPyro stops checking once under `jit`."""
     support = distribution.support

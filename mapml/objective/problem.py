@@ -58,9 +58,10 @@ class Problem:
         """Whether standard errors follow the convention of regression packages."""
         return self.noise.least_squares and not self.with_prior
 
-    def affine(self, working: list[Array]) -> linear.Affine | None:
-        design = self.space.design
-        return None if design is None else linear.Affine(self.terms, self.centre, *design.affine(working))
+    def over_coordinates(self) -> "Problem":
+        """The posterior as a density over the unconstrained vector, which takes the Jacobian."""
+        whole, sample = (o and dataclasses.replace(o, jacobian=cast(1)) for o in (self.objective, self.sample))
+        return dataclasses.replace(self, objective=whole, sample=sample)  # type: ignore[arg-type]
 
     def on_sample(self) -> "Problem":
         assert self.sample is not None
@@ -109,6 +110,7 @@ def pose(model: Model, data: Data, *, with_prior: bool, plain: bool = False) -> 
         function=layout.parts.function,
         likelihood=layout.parts.likelihood,
         priors=tuple(group for group in priors if group),
+        jacobian=cast(0) if with_prior else None,
         rows=layout.rows,
         resolution=_resolution(data) if noise.may_collapse else None,
         likelihood_reads=tuple(sorted(parts.likelihood_reads())),

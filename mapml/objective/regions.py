@@ -33,8 +33,8 @@ class Region:
     def free_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return shape if self.joint is None else tuple(biject_to(self.joint).inverse_shape(shape))
 
-    def forward(self, free: Array) -> tuple[Array, Array]:
-        """The constrained value, and the log of the map's Jacobian determinant."""
+    def forward(self, free: Array, counted: Array = True) -> tuple[Array, Array]:
+        """The constrained value, and the log of the map's Jacobian determinant over the `counted` entries."""
         value, log_jacobian = free, jnp.zeros(())
         if self.joint is not None:
             transform = biject_to(self.joint)
@@ -43,7 +43,7 @@ class Region:
         if not self._squashes:
             return value, log_jacobian
         value, log_slopes = (jnp.exp(value), value) if self.positive else _squash(value, *self.limits())
-        return value, log_jacobian + jnp.sum(log_slopes)
+        return value, log_jacobian + jnp.sum(counted * log_slopes)
 
     def inverse(self, value: Array) -> Array:
         """Infinite on the region's edge, and NaN outside it."""

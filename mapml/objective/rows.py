@@ -109,9 +109,9 @@ def padded(columns: Block, count: int) -> Block:
 
 
 def padded_count(rows: int) -> int:
-    """The next of 32, 48, 64, 96, 128, ..."""
-    power = max(32, 1 << (rows - 1).bit_length())
-    return power * 3 // 4 if 32 < rows <= power * 3 // 4 else power
+    """The next of 32, 48, 64, 96, 128, ..., in finer steps once the extra rows would cost time."""
+    step = max(16, (1 << (rows - 1).bit_length()) // (4 if rows <= 1024 else 16))
+    return max(32, -(-rows // step) * step)
 
 
 def take(columns: T, positions: Array) -> T:

@@ -85,6 +85,10 @@ class Space:
         log_jacobian = sum(log_jacobian for _, log_jacobian in decoded)
         return Decoded(self.structure.unflatten(leaves), working, regions, log_jacobian)
 
+    def affine(self, decoded: Decoded) -> tuple[Array, Array] | None:
+        """The slopes and level of a linear function."""
+        return None if self.design is None else self.design.affine(decoded.working)
+
     def encode(self, params: Tree, regions: list[Region]) -> Array:
         """The vector that decodes to `params`; not finite where they are outside `regions` or on an edge."""
         leaves = jax.tree.leaves(params)
@@ -104,7 +108,7 @@ class Space:
         if fixed is None:
             return place.forward(piece)
         free = jnp.isnan(fixed)
-        value, log_jacobian = place.forward(jnp.where(free, piece, 0.0))
+        value, log_jacobian = place.forward(jnp.where(free, piece, 0.0), free)
         return jnp.where(free, value, fixed), log_jacobian
 
 

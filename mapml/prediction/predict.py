@@ -20,11 +20,11 @@ from mapml.objective.tracing import check_indices, convert
 from mapml.prediction import mixture as mixtures
 from mapml.prediction.mixture import Mixture
 from mapml.prediction.quantiles import quantiles
-from mapml.results import Fit, upper_tail
-from mapml.tables import Table, Tabular
+from mapml.results.form import Result, upper_tail
+from mapml.results.tables import Table, Tabular
 
 
-def predict(result: Fit, x: Any, noise: bool = True) -> "Prediction":
+def predict(result: Result, x: Any, noise: bool = True) -> "Prediction":
     """The distribution of y at the rows of `x`; with `noise=False`, that of E[y | x].
 
     A `Fit` plugs in its estimate. A `Posterior` averages over its draws.
@@ -34,7 +34,7 @@ def predict(result: Fit, x: Any, noise: bool = True) -> "Prediction":
     >>> predict(fit, [5, 6]).mean.round(3)
     array([5.4, 6.2])
     """
-    if not hasattr(result, "parameter_sets"):
+    if not isinstance(result, Result):
         raise InputError(f"predict takes a Fit or a Posterior first, not {type(result).__name__}.")
     form = result.form
     with precision():

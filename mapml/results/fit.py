@@ -1,32 +1,21 @@
-"""What the estimators return."""
+"""A point estimate."""
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
 import numpy as np
 import scipy.special
 
-from mapml.arrays import Array, Params, as_array, is_traced, namespace, record, static
+from mapml.arrays import Array, Params, as_array, is_traced, namespace
 from mapml.errors import InputError
-from mapml.model import Model
+from mapml.results.form import Form, Result, flatten, unflatten, upper_tail
+from mapml.results.tables import Table, number
 from mapml.status import Status
-from mapml.tables import Table, Tabular, number
-
-
-@record
-class Form:
-    """What a result needs, beside its parameters, to name them and to predict."""
-
-    model: Model  # bound to the training columns, classes and scaling
-    affine: Any  # a linear function in well-conditioned coordinates, or None
-    names: tuple[str, ...] = static()
-    target_shape: tuple[int, ...] = static()
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class Fit(Tabular):
+class Fit(Result):
     """A maximum-likelihood or MAP estimate, and the verdict on it. A pytree; `print` shows its table.
 
     Attributes:
@@ -51,14 +40,6 @@ class Fit(Tabular):
     history: np.ndarray | None = None
 
     @property
-    def model(self) -> Model:
-        return self.form.model
-
-    @property
-    def names(self) -> list[str]:
-        return list(self.form.names)
-
-    @property
     def converged(self) -> Any:
         return self.status <= Status.EXACT_FIT
 
@@ -80,13 +61,6 @@ class Fit(Tabular):
         """`(low, high)`, each shaped like `params`: the estimate give or take its error, cut at any bound."""
         low, high = self._flat_interval(mass)
         return self._like_params(low), self._like_params(high)
-
-    def parameter_sets(self) -> tuple[Params, Any]:
-        """The parameters, and a linear function's slopes and level, with a leading axis of one draw."""
-        if np.ndim(self.status):
-            raise InputError("This Fit holds a batch. Predict under jax.vmap, or pick one with jax.tree.map.")
-        affine = None if self.form.affine is None else (self.form.affine.slopes, self.form.affine.level)
-        return jax.tree.map(lambda value: as_array(value)[None], (self.params, affine))
 
     def table(self) -> Table:
         if is_traced(self.status) or np.ndim(self.status):
@@ -113,12 +87,16 @@ class Fit(Tabular):
         notes = [self.note] if self.note not in (None, "Converged.") else []
         return Table(title, ["parameter", *columns], list(zip(self.names, *columns.values(), strict=True)), notes)  # type: ignore[arg-type]
 
+    def _values(self) -> Params:
+        if np.ndim(self.status):
+            raise InputError("This Fit holds a batch. Predict under jax.vmap, or pick one with jax.tree.map.")
+        return self.params
+
+    def _by_draw(self, values: Array) -> Array:
+        return as_array(values)[None]
+
     def _flat_params(self) -> Array:
-        batch, leaves = np.shape(self.status), jax.tree.leaves(self.params)
-        xp = namespace(leaves)
-        return xp.concatenate(
-            [xp.asarray(leaf).reshape(*batch, math.prod(leaf.shape[len(batch) :])) for leaf in leaves], axis=-1
-        )
+        return flatten(self.params, np.ndim(self.status))
 
     def _flat_errors(self) -> Array:
         if self.covariance is None:
@@ -134,10 +112,7 @@ class Fit(Tabular):
         return xp.maximum(values - reach, self.bounds[0]), xp.minimum(values + reach, self.bounds[1])
 
     def _like_params(self, flat: Array) -> Params:
-        leaves, structure = jax.tree.flatten(self.params)
-        ends = np.cumsum([math.prod(leaf.shape[flat.ndim - 1 :]) for leaf in leaves])
-        pieces = namespace(flat).split(flat, ends[:-1], axis=-1)
-        return structure.unflatten([piece.reshape(leaf.shape) for piece, leaf in zip(pieces, leaves, strict=True)])
+        return unflatten(flat, self.params, np.ndim(self.status))
 
 
 _HOST_ONLY = ["note", "history"]
@@ -147,13 +122,6 @@ jax.tree_util.register_dataclass(
     ["method"],
     _HOST_ONLY,
 )
-
-
-def upper_tail(mass: float) -> float:
-    """The probability below the upper end of an equal-tailed interval."""
-    if not isinstance(mass, float | np.floating) or not 0 < mass < 1:
-        raise InputError(f"mass must be a probability between 0 and 1, such as 0.95, not {mass!r}.")
-    return (1 + float(mass)) / 2
 
 
 def _t_quantile(dof: Array, probability: float) -> Array:

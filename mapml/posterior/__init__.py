@@ -1,0 +1,1 @@
+"""The whole posterior: the Laplace approximation, and NUTS."""

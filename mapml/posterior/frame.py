@@ -1,0 +1,63 @@
+"""Coordinates in which the posterior is near a standard Normal, and the way back from them."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from mapml.arrays import Array, Params, cast, to_host, under_trace
+from mapml.data import prepare
+from mapml.errors import InputError
+from mapml.estimation.search import Outcome
+from mapml.model import Model
+from mapml.objective.naming import form_of
+from mapml.objective.problem import Problem, pose
+from mapml.objective.space import Space
+from mapml.results.form import Form
+
+
+class Frame(NamedTuple):
+    centre: Array
+    axes: Array  # (coordinates, dimensions); or one scale for each coordinate, where a matrix would be too large
+
+    @property
+    def dimensions(self) -> int:
+        return self.axes.shape[-1]
+
+    def vector(self, position: Array) -> Array:
+        """The unconstrained vector at each position; positions are on the last axis."""
+        return self.centre + (position * self.axes if self.axes.ndim == 1 else position @ self.axes.T)
+
+    def pulled_back(self, gradient: Array) -> Array:
+        return gradient * self.axes if self.axes.ndim == 1 else gradient @ self.axes
+
+
+def posterior_problem(model: Model, x: Any, y: Any, weights: Any) -> Problem:
+    if under_trace():
+        raise InputError("fit_laplace and sample_posterior cannot run under jit or vmap; they compile by themselves.")
+    return pose(*prepare(model, x, y, weights), with_prior=True).over_coordinates()
+
+
+def at_mode(problem: Problem, mode: Outcome) -> Frame:
+    """The Laplace approximation, less any axes along which there is no curvature to trust."""
+    free = np.flatnonzero(problem.free)
+    # A triangular root of the covariance, found without squaring its condition number.
+    root = np.linalg.qr((mode.axes * ~mode.weak)[free].T, mode="r")
+    axes = np.zeros((len(mode.vector), len(free)), root.dtype)
+    axes[free] = root.T
+    return cast(Frame(mode.vector, axes))
+
+
+def read_out(problem: Problem, vectors: Array) -> tuple[Params, Form]:
+    """The parameters at vectors stacked by chain and draw, and all else that a `Posterior` predicts with."""
+    params, affine = to_host(_decode(problem.space, cast(vectors)))
+    return params, form_of(problem, affine)
+
+
+@jax.jit
+def _decode(space: Space, vectors: Array) -> tuple[Params, Any]:
+    def one(vector: Array) -> tuple[Params, Any]:
+        decoded = space.decode(vector)
+        return decoded.params, space.affine(decoded)
+
+    return jax.vmap(jax.vmap(one))(vectors)
