@@ -37,9 +37,10 @@ def as_numpyro(model, x, y):
             params[name] = numpyro.sample(name, dist.ImproperUniform(constraint or default, (), shape))
             if prior is not None:
                 numpyro.factor(f"{name} prior", prior.log_prob(params[name]).sum())
-        inputs = None if x is None else jax.numpy.asarray(x)
-        numpyro.sample("y", model.likelihood(params, model.function(params, inputs), inputs), obs=y)
+        inputs = None if x is None else jax.numpy.asarray(x.view())
+        numpyro.sample("y", model.likelihood(params, model.function(params, inputs), inputs), obs=y.view())
 
+    model = jax.tree.map(np.array, model)  # JAX cannot share one NumPy array between precisions
     return program
 
 

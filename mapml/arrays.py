@@ -61,7 +61,8 @@ def choose(condition: Array, if_true: T, if_false: T) -> T:
 
 
 def as_array(value: Any, dtype: Any = None) -> Array:
-    return namespace(value).asarray(value, dtype)
+    """On the host, always a new view: JAX remembers, by identity, the precision it last gave an array."""
+    return jnp.asarray(value, dtype) if is_traced(value) else np.asarray(value, dtype).view()
 
 
 def as_float(value: Any) -> Array:
@@ -80,7 +81,10 @@ def working_dtype() -> np.dtype:
 def cast(tree: T) -> T:
     """Every leaf as a float of the working precision, so that a 1 and a 1.0 share one compiled program."""
     dtype = working_dtype()
-    return jax.tree.map(lambda leaf: (jnp if isinstance(leaf, jax.core.Tracer) else np).asarray(leaf, dtype), tree)
+    return jax.tree.map(
+        lambda leaf: jnp.asarray(leaf, dtype) if isinstance(leaf, jax.core.Tracer) else np.asarray(leaf, dtype).view(),
+        tree,
+    )
 
 
 def epsilon() -> float:

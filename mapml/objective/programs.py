@@ -22,6 +22,7 @@ class Program:
         if any(eqn.primitive.name == "custom_jvp_call" for eqn in equations(self.traced)):
             self.key = (self.key, _derivative_fingerprint(closed))
         self._hash = hash(self.key)
+        self.captures_checked = False
 
     def __hash__(self) -> int:
         return self._hash

@@ -65,9 +65,26 @@ def spec(value: Any, rows: Any = None) -> jax.ShapeDtypeStruct:
 def trace(role: str, function: Callable[..., Any], params: Params, *args: Tree) -> Traced:
     """Trace `function(params, *args)`, reporting the mistakes that users commonly make in one."""
     params, args = jax.tree.map(spec, (params, args))
-    closed, result = call(role, jax.make_jaxpr(lambda *a: function(*a), return_shape=True), params, *args)
-    parameters = tuple((name, len(jax.tree.leaves(params[name]))) for name in sorted(params))
-    return Traced(list(closed.consts), interned(Program(closed)), parameters, jax.tree.structure(result))
+
+    def traced() -> Traced:
+        closed, result = call(role, jax.make_jaxpr(lambda *a: function(*a), return_shape=True), params, *args)
+        captured = [np.array(value) if isinstance(value, np.ndarray) else value for value in closed.consts]
+        parameters = tuple((name, len(jax.tree.leaves(params[name]))) for name in sorted(params))
+        return Traced(captured, interned(Program(closed)), parameters, jax.tree.structure(result))
+
+    found = traced()
+    if _may_be_rounded(found.captured) and not found.program.captures_checked:
+        # While a 32-bit program that captured a NumPy array is cached, JAX hands its rounded copy to 64-bit
+        # traces too. Nothing tells that from an array that is truly 32-bit, except letting the cache go.
+        jax.clear_caches()
+        found = traced()
+        found.program.captures_checked = True
+    return found
+
+
+def _may_be_rounded(captured: list[Any]) -> bool:
+    narrow = (isinstance(value, np.ndarray) and value.dtype in (np.float32, np.int32) for value in captured)
+    return working_dtype() == np.float64 and any(narrow)
 
 
 def call(role: str, function: Callable[..., Any], params: Params, *args: Tree) -> Any:
