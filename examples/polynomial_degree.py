@@ -29,7 +29,7 @@ figure, axes = plt.subplots(figsize=(7, 4.5), layout="constrained")
 for (name, rows), values in errors.items():
     style = {"color": "C0" if name == "ML" else "C1", "linestyle": "-" if rows == "test" else ":"}
     axes.plot(degrees, values, marker="o", label=f"{name}, {rows}", **style)
-axes.set(xlabel="degree", ylabel="RMSE", yscale="log", title="Fitted to 20 rows, tested on the rest")
-axes.set_ylim(top=min(axes.get_ylim()[1], 30 * errors["ML", "test"][0]))
+axes.set(xlabel="degree", ylabel="RMSE", title="Fitted to 20 rows, tested on the rest")
+axes.set_ylim(0, 2 * errors["ML", "test"][0])
 axes.legend()
 common.save(figure, options, __file__)

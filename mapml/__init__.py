@@ -1,5 +1,8 @@
 """One model, three answers: maximum likelihood, MAP and the full posterior."""
 
+import importlib
+from types import ModuleType
+
 from mapml import functions, likelihoods, metrics
 from mapml.densities import init_params, log_likelihood, log_posterior, log_prior, simulate
 from mapml.errors import FitWarning, InputError
@@ -10,9 +13,11 @@ from mapml.posterior.sampling import sample_posterior
 from mapml.prediction import Prediction, predict
 from mapml.results.fit import Fit
 from mapml.results.posterior import Posterior
+from mapml.selection.comparison import Comparison, compare
 from mapml.status import Status
 
 __all__ = [
+    "Comparison",
     "Fit",
     "FitWarning",
     "InputError",
@@ -20,6 +25,7 @@ __all__ = [
     "Posterior",
     "Prediction",
     "Status",
+    "compare",
     "fit_laplace",
     "fit_map",
     "fit_ml",
@@ -34,3 +40,9 @@ __all__ = [
     "sample_posterior",
     "simulate",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "plots":  # Matplotlib is slow to import, so it waits until it is wanted.
+        return importlib.import_module("mapml.plots")
+    raise AttributeError(f"module 'mapml' has no attribute {name!r}")

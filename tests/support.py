@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import numpyro.distributions as dist
 import pytest
 
 import mapml
@@ -14,6 +15,8 @@ ROOT = Path(__file__).resolve().parent.parent
 X, Y = np.arange(5.0), np.array([1.0, 3, 2, 5, 4])
 LINE = mapml.Model(functions.linear(), likelihoods.gaussian())
 LOGISTIC = mapml.Model(functions.linear(), likelihoods.bernoulli())
+# On the counts 0, 1, 1 its posterior is Gamma(4, 4).
+COUNTS = mapml.Model(lambda p, x: p["rate"], lambda p, rate, x: dist.Poisson(rate), {"rate": dist.Gamma(2, 1)})
 
 
 def reference(name):

@@ -115,7 +115,9 @@ def search_modes(
         def attempt(start: Any) -> Attempt:
             search = Search(problem, max_steps, advance)
             outcome = solve(search, start, tolerance)
-            return Attempt(outcome, search.steps, None if under_trace() else np.concatenate(search.history))
+            return Attempt(
+                outcome, search.steps, None if under_trace() else np.fmin.accumulate(np.concatenate(search.history))
+            )
 
         best, agreeing = best_attempt(
             problem, attempt, restarts, key, nudge=is_dense and not (optimizer or problem.is_linear)

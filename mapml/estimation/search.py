@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mapml.arrays import Array, cast, namespace, to_host, working_dtype
@@ -114,7 +115,13 @@ def _newton_leg(
     def measured(vector: Array, state: Any) -> tuple[Array, dict[str, Any]]:
         return measure(objective, vector, directions(state, reach), request)
 
-    return loop.advance(newton(reach, size), measured, run, tolerance, limit)
+    def objective_at(state: Any) -> Array:
+        """The objective itself, which some stages only steer by; at the best noise scale if that is profiled."""
+        sums, log_prior = state.point.report
+        profile = sums.targets / 2 * (1 + 2 * jnp.log(state.point.unit)) - sums.squares / 2
+        return jnp.where(request.profile, profile, 0) - sums.log_likelihood - log_prior
+
+    return loop.advance(newton(reach, size), measured, run, tolerance, limit, objective_at)
 
 
 def _blank_report() -> Report:

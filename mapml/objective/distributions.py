@@ -36,8 +36,10 @@ def is_kinked(distribution: Any) -> bool:
 def log_density(distribution: Any, value: Array, check_support: bool = True) -> Array:
     """`log_prob`, and -inf outside the support, which NumPyro stops checking once under `jit`."""
     support = distribution.support
-    if isinstance(unwrapped(distribution), dist.BernoulliLogits):
-        distribution = jax.tree.map(_off_zero, distribution)
+    if _is_bernoulli(unwrapped(distribution)):
+        distribution = jax.tree.map(
+            lambda d: _Bernoulli(d.logits, validate_args=False), distribution, is_leaf=_is_bernoulli
+        )
     discrete = support is not None and support.is_discrete
     log_prob = distribution.log_prob(jnp.asarray(value).astype(int) if discrete else value)
     if support is None or support is dist.constraints.real or not check_support:
@@ -93,6 +95,28 @@ def typical_value(distribution: Any) -> Array:
     return value + np.zeros(distribution.shape(), working_dtype())
 
 
-def _off_zero(logits: Array) -> Array:
-    """At a logit of exactly zero, where most fits start, NumPyro's gradient is off by a half."""
-    return logits + jnp.where(logits == 0, 1e-30, 0.0)
+def _is_bernoulli(node: Any) -> bool:
+    return type(node) is dist.BernoulliLogits
+
+
+class _Bernoulli(dist.BernoulliLogits):
+    """NumPyro's gradient is off by a half at a logit of zero, where most fits start, and cancels in one tail."""
+
+    def log_prob(self, value: Array) -> Array:
+        return -_softplus(jnp.where(value > 0, -self.logits, self.logits))
+
+
+def _softplus_and_slope(z: Array) -> tuple[Array, Array]:
+    small = jnp.exp(jnp.where(z > 0, -z, z))  # one exponential serves both
+    return jnp.where(z > 0, z, 0) + jnp.log1p(small), jnp.where(z > 0, 1, small) / (1 + small)
+
+
+@jax.custom_jvp
+def _softplus(z: Array) -> Array:
+    return _softplus_and_slope(z)[0]
+
+
+@_softplus.defjvp
+def _softplus_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    value, slope = _softplus_and_slope(*primals)
+    return value, slope * tangents[0]

@@ -42,7 +42,7 @@ def at_mode(problem: Problem, mode: Outcome) -> Frame:
     """The Laplace approximation, less any axes along which there is no curvature to trust."""
     free = np.flatnonzero(problem.free)
     # A triangular root of the covariance, found without squaring its condition number.
-    root = np.linalg.qr((mode.axes * ~mode.weak)[free].T, mode="r")
+    root: Array = np.linalg.qr((mode.axes * ~mode.weak)[free].T, mode="r")
     axes = np.zeros((len(mode.vector), len(free)), root.dtype)
     axes[free] = root.T
     return cast(Frame(mode.vector, axes))

@@ -24,10 +24,9 @@ from mapml.objective.problem import Problem
 from mapml.posterior.diagnostics import pareto_k
 from mapml.posterior.frame import Frame, at_mode, posterior_problem, read_out
 from mapml.progress import progress_bar
-from mapml.results.posterior import Posterior
+from mapml.results.posterior import POOR_ABOVE, Posterior
 from mapml.status import Status
 
-_POOR_ABOVE = 0.7
 _CELLS_PER_BATCH = 1 << 20
 
 
@@ -72,7 +71,7 @@ def fit_laplace(
             undetermined = uncertainty.uncertainty(problem, mode, uncertainty.estimates(problem, mode)).undetermined
         message, warn = messages.describe(problem, mode, attempt.steps, undetermined, False)
         params, form = read_out(problem, vectors[None])
-    if k > _POOR_ABOVE:
+    if k > POOR_ABOVE:
         message, warn = f"The posterior is far from Gaussian (Pareto k {k:.2f}), so use sample_posterior.", True
     if warn:
         warnings.warn(message, FitWarning, stacklevel=2)

@@ -94,7 +94,9 @@ def sample_posterior(
         undetermined=undetermined,
         divergences=divergences,
         gradients_per_draw=float(made.gradients.mean()),
-        **{name: unflatten(values, params, 2) for name, values in measured._asdict().items()},
+        ess=unflatten(measured.ess, params, 2),
+        tail_ess=unflatten(measured.tail_ess, params, 2),
+        r_hat=unflatten(measured.r_hat, params, 2),
     )
 
 

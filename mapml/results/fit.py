@@ -23,7 +23,7 @@ class Fit(Result):
         covariance: of the flattened parameters, ordered by `names`. None above 1,000 parameters.
         log_likelihood, log_prior: at `params`. The second is zero under maximum likelihood.
         status: a `Status`; an integer array under `jit` or `vmap`.
-        history: the objective after each step. None under `jit` or `vmap`.
+        history: the lowest objective so far, after each step. None under `jit` or `vmap`.
     """
 
     params: Params

@@ -24,6 +24,7 @@ class Form:
 
 class Result(Tabular):
     form: Form
+    method: str
 
     @property
     def model(self) -> Model:

@@ -8,6 +8,8 @@ from mapml.arrays import Array, Params
 from mapml.results.form import Form, Result, flatten, unflatten, upper_tail
 from mapml.results.tables import Table, number
 
+POOR_ABOVE = 0.7
+
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Posterior(Result):
@@ -34,6 +36,11 @@ class Posterior(Result):
     gradients_per_draw: float | None = None
     pareto_k: float | None = None
     log_evidence: float | None = None
+
+    @property
+    def is_poor(self) -> bool:
+        """Whether Pareto k shows a Laplace approximation to be far from the posterior."""
+        return self.pareto_k is not None and self.pareto_k > POOR_ABOVE
 
     @property
     def mean(self) -> Params:

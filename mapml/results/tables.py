@@ -14,6 +14,7 @@ class Table(NamedTuple):
     header: Sequence[str]
     rows: Sequence[Sequence[Any]]
     notes: Sequence[str] = ()
+    footer: Sequence[Sequence[Any]] = ()  # rows that are never cut
 
     def text(self) -> str:
         lines = [list(self.header), *self._cells()]
@@ -40,7 +41,7 @@ class Table(NamedTuple):
         if len(rows) > _MOST_ROWS:
             hidden = len(rows) - _MOST_ROWS + 1
             rows[_MOST_ROWS - 11 : -10] = [[f"({hidden} more)", *[""] * (len(self.header) - 1)]]
-        return [[cell if isinstance(cell, str) else number(cell) for cell in row] for row in rows]
+        return [[cell if isinstance(cell, str) else number(cell) for cell in row] for row in (*rows, *self.footer)]
 
 
 class Tabular:

@@ -25,7 +25,7 @@ class Run(NamedTuple):
     params: Tree
     state: Any
     steps: Array
-    history: Array  # the latest values of `state.value`, at `steps % HISTORY`
+    history: Array  # the latest logged values, at `steps % HISTORY`
 
 
 Measure = Callable[[Tree, Any], tuple[Tree, dict[str, Any]]]
@@ -36,7 +36,12 @@ def begin(params: Tree, state: Any) -> Run:
 
 
 def advance(
-    solver: optax.GradientTransformationExtraArgs, measure: Measure, run: Run, tolerance: Array, limit: Array
+    solver: optax.GradientTransformationExtraArgs,
+    measure: Measure,
+    run: Run,
+    tolerance: Array,
+    limit: Array,
+    logged: Callable[[Any], Array] = lambda state: state.value,
 ) -> Run:
     """Step until the gap is within `tolerance`, the solver is stuck, or `limit` steps have been taken.
 
@@ -46,7 +51,7 @@ def advance(
     def step(run: Run) -> Run:
         gradient, extras = measure(run.params, run.state)
         updates, state = solver.update(gradient, run.state, run.params, **extras)
-        history = jnp.where(np.arange(HISTORY) == run.steps % HISTORY, state.value, run.history)  # type: ignore[union-attr]
+        history = jnp.where(np.arange(HISTORY) == run.steps % HISTORY, logged(state), run.history)
         return Run(optax.apply_updates(run.params, updates), state, run.steps + 1, history)
 
     return jax.lax.while_loop(lambda run: _unfinished(run, tolerance, limit), step, run)

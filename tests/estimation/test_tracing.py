@@ -119,7 +119,9 @@ def test_arrays_that_the_caller_also_uses_in_float32():
     times, x = 1.7e9 + X, X + 1e-9
     theirs = jax.jit(lambda a: a * times + x)
     theirs(1.0)
-    model = Model(lambda p, x: p["a"] * (times - 1.7e9 + 0 * x) + p["b"] * times, likelihoods.gaussian(), init={"a": 0, "b": 0})
+    model = Model(
+        lambda p, x: p["a"] * (times - 1.7e9 + 0 * x) + p["b"] * times, likelihoods.gaussian(), init={"a": 0, "b": 0}
+    )
     prediction = predict(fit_ml(model, x, y := 2 * X + times), x)
     assert_allclose(prediction.mean, y, rtol=1e-14)
     assert_allclose(theirs(1.0), times, rtol=1e-6)
