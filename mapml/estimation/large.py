@@ -71,7 +71,7 @@ def _verdict(search: Search, vector: Array, whiten: Preconditioner, proof: Certi
     arrived = (proof.decrement >= 0) & (proof.decrement <= nats)
     fading = arrived & ~(proof.bend > 0.25) & (proof.decrement > epsilon())
     travelled = vector - problem.start
-    runaway = diagnosis.runs_away(lambda at: to_host(_value(problem.objective, at)), vector, proof.value, travelled)
+    runaway = diagnosis.runs_away(lambda at: to_host(value(problem.objective, at)), vector, proof.value, travelled)
     way, fading = abs(xp.where(runaway, travelled, proof.step)), fading | runaway
     heading = way > 0.1 * way.max()
     collapsed = diagnosis.has_collapsed(problem, proof.report, 0.0)
@@ -89,9 +89,9 @@ def _verdict(search: Search, vector: Array, whiten: Preconditioner, proof: Certi
         (~arrived, Status.STALLED),
     )
     suspects = falling | flat | (fading & heading) | (collapsed & problem.is_noise)
-    value = xp.where(xp.isfinite(proof.value), proof.value, np.inf)
+    lowest = xp.where(xp.isfinite(proof.value), proof.value, np.inf)
     none = np.zeros(len(vector), int)
-    return Outcome(vector, value, proof.report, status, proof.decrement, None, None, np.zeros(0, bool), suspects, none)
+    return Outcome(vector, lowest, proof.report, status, proof.decrement, None, None, np.zeros(0, bool), suspects, none)
 
 
 def _has_flat_prior(search: Search) -> bool:
@@ -112,7 +112,7 @@ def _descend(search: Search, origin: Array, whiten: Preconditioner, nats: float,
 
 
 _lbfgs_start = jax.jit(_LBFGS.init)
-_value = jax.jit(value_at)
+value = jax.jit(value_at)
 
 
 @jax.jit

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba
 
 from mapml.data import check_lengths, inputs, targets
 from mapml.errors import InputError
@@ -39,7 +40,9 @@ def predictions(
         mean, low, high = (
             _one_column("the prediction", values) for values in (prediction.mean, *prediction.interval(mass))
         )
-        band = ax.fill_between(grid, low, high, color=colour, alpha=0.18, linewidth=0)
+        # Overlapping bands are told apart by their edges.
+        fill, edge = to_rgba(colour, 0.2 / len(results)), to_rgba(colour, 0.6)
+        band = ax.fill_between(grid, low, high, facecolor=fill, edgecolor=edge, linewidth=0.6)
         handles[title] = (band, *ax.plot(grid, mean, color=colour))
         ends += [low, high]
     # An overfitted curve can swing by thousands, and would flatten everything else.
@@ -47,6 +50,8 @@ def predictions(
     if reach > 0 and np.ptp(everything) > 3 * reach:
         ax.set_ylim(max(everything.min(), observed.min() - reach), min(everything.max(), observed.max() + reach))
     ax.set(xlabel=plain(name or getattr(x, "name", None) or "x"), ylabel=plain(getattr(y, "name", None) or "y"))
+    if classes := getattr(model.likelihood, "classes", None):
+        ax.set_ylabel(plain(f"probability of {classes[-1]}"))
     legend(ax, handles)
     return ax
 

@@ -69,7 +69,7 @@ def sample_posterior(
         improper, undetermined = _impropriety(problem, mode)
         starts = (_DISPERSION if has_mode else 1) * random.normal(size=(chains, frame.dimensions))
         # The density falls by about 2 nats a dimension at that dispersion. A start far below that is drawn in.
-        ceiling = mode.value + 20 + 6 * frame.dimensions if has_mode else np.inf
+        ceiling = _value_at_centre(problem, mode, frame) + 20 + 6 * frame.dimensions
         with progress_bar(progress, "warming up", "draws") as advance:
             runner = Chains(problem.objective, starts, random, advance)
             if improper:  # There is nothing to adapt to, so wander cheaply.
@@ -109,6 +109,12 @@ def _rough_frame(problem: Problem, mode: Outcome) -> Frame:
     scale = np.where(geometry.metric > 0, 1 / sensitivities(geometry), np.maximum(abs(centre), 1))
     scale = np.where(problem.edges > 0, np.minimum(scale, 1), scale)
     return Frame(centre, np.diag(scale)[:, problem.free])
+
+
+def _value_at_centre(problem: Problem, mode: Outcome, frame: Frame) -> Array:
+    if mode.status != Status.NO_OPTIMUM:
+        return mode.value
+    return np.asarray(large.value(problem.objective, frame.centre))
 
 
 def _impropriety(problem: Problem, mode: Outcome) -> tuple[str | None, Array]:

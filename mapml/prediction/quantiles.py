@@ -7,13 +7,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpyro.distributions as dist
-from jax.scipy.special import ndtri
+from jax.scipy.special import gammaln, ndtri
 
 from mapml.arrays import Array, epsilon
 from mapml.objective.distributions import is_location_scale, typical_value, unwrapped
 from mapml.prediction.mixture import SIMULATIONS, Mixture
 
 _MOST_STEPS = 200
+_FRACTION_TERMS = 40
 
 
 class Bracket(NamedTuple):
@@ -49,7 +50,7 @@ def quantiles(mixture: Mixture, probabilities: Array, noise: bool) -> Array:
         if not has_cdf:
             return (value(i) <= points) * 1.0
         inner = unwrapped(mixture.component(i))
-        below = jax.vmap(inner.cdf)(points)
+        below = _student_t_cdf(inner, points) if type(inner) is dist.StudentT else jax.vmap(inner.cdf)(points)
         return jnp.where(inner.support(points) & ~jnp.isnan(below), below, points > value(i))
 
     def squared_width(i: Array) -> Array:
@@ -101,3 +102,23 @@ def _invert(
         -far, far, -far, far, jnp.round(guess) if whole else guess, jnp.zeros(guess.shape, bool), jnp.int32(0)
     )
     return jax.lax.while_loop(lambda b: ~b.done.all() & (b.steps < _MOST_STEPS), step, start).point
+
+
+def _student_t_cdf(noise: dist.StudentT, points: Array) -> Array:
+    """The incomplete beta function's continued fraction (DLMF 8.17.22), cut where it is good to about 1e-8.
+
+    At a fixed length it fuses into one loop, many times faster than JAX's `betainc`.
+    """
+    z, half = (points - noise.loc) / noise.scale, noise.df / 2
+    in_tail = z**2 > 3 * noise.df / (noise.df + 2)  # each side of this, one of two forms converges fast
+    far, near = noise.df / (noise.df + z**2), 1 / (1 + noise.df / z**2)
+    a, b, x = jnp.where(in_tail, half, 0.5), jnp.where(in_tail, 0.5, half), jnp.where(in_tail, far, near)
+    above, below = jnp.ones_like(x), jnp.ones_like(x)
+    for term in range(_FRACTION_TERMS, 0, -1):
+        m = term // 2
+        numerator = x * (m * (b - m) if term % 2 == 0 else -(a + m) * (a + b + m))
+        above, below = above + below * numerator / ((a + term - 1) * (a + term)), above
+    log_beta = gammaln(half) + gammaln(0.5) - gammaln(half + 0.5)
+    share = jnp.exp(-half * jnp.log1p(z**2 / noise.df) - log_beta) * jnp.sqrt(near) / a * below / above
+    beyond = jnp.where(in_tail, share, 1 - share) / 2
+    return jnp.where(z < 0, beyond, 1 - beyond)

@@ -22,8 +22,8 @@ def assert_follows(draws, distribution):
 
 
 def test_gamma_poisson():
-    posterior = sample_posterior(COUNTS, None, [0, 1, 1], draws=5000)
-    assert posterior.draws["rate"].shape == (4, 5000)
+    posterior = sample_posterior(COUNTS, None, [0, 1, 1], draws=25_000)
+    assert posterior.draws["rate"].shape == (4, 25_000)
     assert_follows(posterior.draws["rate"], stats.gamma(4, scale=0.25))
     assert_allclose([end["rate"] for end in posterior.interval(0.95)], [0.272, 2.192], rtol=0.05)
 
@@ -77,13 +77,13 @@ def test_over_a_thousand_parameters():
     assert_follows(posterior.draws["a"][..., ::10] / scale[::10], stats.norm(1, 0.5**0.5))
 
 
-def calibration_p_value():
+def calibration_p_value(runs):
     """Simulation-based calibration: the rank of the truth among the draws is uniform if they are right."""
     model = LINE.replace(
         prior={"coef": dist.Normal(0, 1), "intercept": dist.Normal(0, 1), "sigma": dist.LogNormal(0, 0.8)}
     )
     random, ranks = np.random.default_rng(0), []
-    for key in range(150):
+    for key in range(runs):
         truth = {"coef": random.normal(), "intercept": random.normal(), "sigma": random.lognormal(0, 0.8)}
         y = truth["intercept"] + truth["coef"] * X[:3] + truth["sigma"] * random.normal(size=3)
         draws = sample_posterior(model, X[:3], y, key=key, draws=250, chains=2).draws
@@ -93,9 +93,9 @@ def calibration_p_value():
 
 @pytest.mark.filterwarnings("ignore::mapml.FitWarning")  # short chains on three rows are sometimes flagged
 def test_calibration_passes_and_fails_without_the_jacobian(monkeypatch):
-    assert calibration_p_value() > 0.01
+    assert calibration_p_value(500) > 0.01
     monkeypatch.setattr(Problem, "over_coordinates", lambda problem: problem)
-    assert calibration_p_value() < 1e-4
+    assert calibration_p_value(150) < 1e-4
 
 
 SUM = Model(lambda p, x: p["a"] + p["b"], likelihoods.gaussian(1), init={"a": 0, "b": 0})
