@@ -58,4 +58,3 @@ def save(figure, options, script):
 
 
 DEMAND = ("fpp2/elecdaily", "Temperature", "Demand")  # Victoria, Australia, 2014: daily GWh and peak degrees C
-CRASH = ("MASS/mcycle", "times", "accel")  # Silverman's motorcycle impact data: ms and g

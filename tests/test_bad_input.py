@@ -31,6 +31,7 @@ WITH_NAN = np.array([0, 1, 2, np.nan, 4])
         (LINE, X, ["1", "2", "3,5", "4", "5"], "y has '3,5' at row 2, which is not a number"),
         (LINE, Y.astype(str), Y, "numbers as text"),
         (LINE, X.astype("datetime64[D]"), Y, "datetime64"),
+        (LINE, 1e170 * X, Y, "too large"),
         (LINE, X + 1j, Y, "complex"),
         (LINE, scipy.sparse.eye(5), Y, "toarray"),
         (LINE, [[1, 2], [3]], [1, 2], "differ in length"),

@@ -9,7 +9,7 @@ from mapml.model import ReadyLikelihood
 from mapml.objective.curvature import Order
 from mapml.objective.design import POLISH_UP_TO_ROWS
 from mapml.objective.problem import Problem
-from mapml.solvers.geometry import Geometry, is_flat
+from mapml.solvers.geometry import Geometry, identity, is_flat
 from mapml.solvers.newton import Point
 from mapml.status import Status
 
@@ -74,9 +74,10 @@ def finish(search: Search, near: tuple[Array, Geometry | None], tolerance: float
     collapsed = diagnosis.has_collapsed(problem, point.report, point.rounding)
     free = problem.free & (pinned == 0) & ~(collapsed & problem.is_noise)
     order = namespace(collapsed).where(collapsed, Order.GAUSS_NEWTON, Order.EXACT)
-    # An axis may look flat only beside a stiffness that the search has left behind, which a new one forgets.
-    if may_hold((free != problem.free) | is_flat(point.geometry)):
-        point = search.newton(point.params, free, order, nats, point.geometry)
+    # An axis may look flat only beside a stiffness that the search has left behind, so then it starts afresh.
+    any_flat = is_flat(point.geometry).any()
+    if may_hold((free != problem.free).any() | any_flat):
+        point = search.newton(point.params, free, order, nats, choose(any_flat, identity(len(free)), point.geometry))
     outcome = diagnosis.judge(search, point, free, order, pinned, collapsed, max(nats, diagnosis.CERTIFIED * len(free)))
     if tolerance is not None and may_hold(outcome.weak.any() | (outcome.status > Status.EXACT_FIT)):
         # A loose tolerance cannot tell a fault from a mode that is merely far from quadratic.

@@ -48,15 +48,17 @@ def judge(
         (weak.any(), Status.NOT_IDENTIFIED),
         (collapsed, Status.EXACT_FIT),
     )
-    outcome = choose(arrived & ~weak.any(), accept(point, free, status), _as_it_stands(point, free, status))
+    trusted = _slope_along(point, axes * (arrived & ~weak & ~saddle))
+    outcome = accept(point._replace(slope=trusted), free, status)._replace(gap=point.decrement)
     suspects = falling | (collapsed & problem.is_noise)
     return outcome._replace(axes=axes, weak=weak | saddle, suspects=suspects, pinned=pinned)
 
 
 def accept(point: Point, free: Array, status: Array) -> Outcome:
     """The outcome after one last Newton step, which needs no pass over the rows."""
-    outcome = _as_it_stands(point, free, status)
-    return outcome._replace(vector=point.params + free * point.newton_step, value=point.value - point.decrement)
+    none, axes = np.zeros(len(free), bool), point.geometry.basis * free[:, None]
+    vector, value = point.params + free * point.newton_step, point.value - point.decrement
+    return Outcome(vector, value, point.report, status, point.decrement, point.geometry, axes, none, none, 0 * none)
 
 
 def improves(new: Outcome, old: Outcome) -> Array:
@@ -110,20 +112,10 @@ def only_interpolates(problem: Problem, free: Array, weak: Array) -> Array:
     return (spare_targets(problem, free, weak) <= 0) & problem.with_prior
 
 
-def _as_it_stands(point: Point, free: Array, status: Array) -> Outcome:
-    none, axes = np.zeros(len(free), bool), point.geometry.basis * free[:, None]
-    return Outcome(
-        point.params,
-        point.value,
-        point.report,
-        status,
-        point.decrement,
-        point.geometry,
-        axes,
-        none,
-        none,
-        none.astype(int),
-    )
+def _slope_along(point: Point, axes: Array) -> Array:
+    """The part of the slope that lies along some orthonormal axes."""
+    whitened = point.geometry.root @ axes
+    return whitened @ (point.slope @ whitened)
 
 
 def _test_curvature(
@@ -139,9 +131,13 @@ def _test_curvature(
     if not may_hold(arrived):
         return axes, flat, xp.zeros_like(flat)
     beyond = 3 * point.newton_step * (point.decrement > 4 * point.rounding**2)
-    nearby = point.params + free * beyond + epsilon() ** 0.5 * (axes @ ~flat)
-    curvature = search.look(nearby, free, order, geometry)[1]
-    # Both are zero along held coordinates, and the identity along the rest.
+    stride = xp.clip(1e4 * epsilon() * geometry.lengths, epsilon() ** 0.5, 0.01) * ~flat
+    nearby = point.params + free * beyond + axes @ stride
+    slope, curvature = search.look(nearby, free, order, geometry)[1]
+    # A Hessian's rounding can be steady and pass for curvature along a very long axis. The slope is not fooled.
+    moved, suspect = geometry.root @ (nearby - point.params), geometry.lengths > epsilon() ** -0.35
+    flat = flat | (suspect & (abs(slope - point.slope) < 0.1 * abs(moved)) & (abs(moved) > stride / 2))
+    # Both curvatures are zero along held coordinates, and the identity along the rest.
     expected = (geometry.root @ axes) * ~flat
     change = (curvature - expected.T @ expected) * (~flat & ~flat[:, None])
     change = xp.clip(xp.nan_to_num(change, nan=1e6), -1e6, 1e6)
@@ -166,7 +162,7 @@ def _runs_along_weak_axes(search: Search, point: Point, free: Array, weak_axes: 
     projection = scaled @ xp.linalg.pinv(scaled)
     travelled = point.params - search.problem.start
     # On the way to separation each Newton step adds about one logit, and the last one points the way.
-    stride = -weak_axes @ (point.slope @ point.geometry.root @ weak_axes)
+    stride = point._replace(slope=_slope_along(point, weak_axes)).newton_step
     ways = [20 * stride, projection @ (metric * travelled) / metric, travelled]
     if search.problem.is_linear:  # It may have been started far out already.
         ways.append(projection @ (metric * point.params) / metric)

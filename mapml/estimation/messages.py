@@ -24,6 +24,13 @@ def describe(
     undetermined = [] if entries is None or not entries.any() else list(np.array(entry_names(problem))[entries])
     status, suspects = Status(int(outcome.status)), coordinate_names(problem, outcome.suspects)
     if status == Status.CONVERGED:
+        if problem.is_regression and outcome.report.sums.targets <= diagnosis.signal_rank(
+            problem, problem.free, outcome.weak
+        ):
+            return (
+                "Converged, but the errors are infinite: weights are counts of rows, and these sum to no more than "
+                "the number of parameters. Scale them to sum to the number of rows."
+            ), True
         pinned = coordinate_names(problem, outcome.pinned)
         text = f"Converged, with {listing(pinned)} on a bound." if pinned else "Converged."
         return text, False
@@ -103,6 +110,11 @@ def _no_optimum(problem: Problem, outcome: Outcome, undetermined: list[str], sus
             "collapses to its bound. Fix it, give it a prior that vanishes there, such as dist.InverseGamma or "
             "dist.LogNormal, or use sample_posterior."
         )
+    if undetermined and {name.split("[")[0] for name in undetermined} <= problem.noise.names:
+        return (
+            f"No optimum exists: the fit keeps improving as {listing(undetermined)} grows, because the noise has no "
+            "heavy tails. Use likelihoods.gaussian(), or give it a value or a prior."
+        )
     return (
         f"No optimum exists: the fit keeps improving as {listing(undetermined or suspects)} run off to infinity, "
         "as when a column separates the classes or a group has no events. Give them a prior, such as "
@@ -111,7 +123,9 @@ def _no_optimum(problem: Problem, outcome: Outcome, undetermined: list[str], sus
 
 
 def _unfinished(problem: Problem, outcome: Outcome, steps: int, own_optimizer: bool) -> str:
-    gap = f", about {float(outcome.gap):.2g} nats short of an optimum" if outcome.gap > diagnosis.CERTIFIED else ""
+    gap = (
+        f", about {float(outcome.gap):.2g} nats short of an optimum" if diagnosis.CERTIFIED < outcome.gap < 1e6 else ""
+    )
     if outcome.status == Status.MAX_STEPS:
         remedy = "raise the learning rate or leave optimizer out" if own_optimizer else "start nearer with init"
         return f"Out of steps after {steps}{gap}. Raise max_steps, or {remedy}."

@@ -77,11 +77,11 @@ class Search:
         leg, run = self._begin(start, free, order, geometry, profile, prior_weight)
         return self.complete(leg, run, tolerance, most or self.limit).state.point
 
-    def look(self, at: Array, free: Array, order: Any, geometry: Geometry | None) -> tuple[Point, Array]:
-        """The quadratic model at a point, and the curvature there along the axes of `geometry`."""
+    def look(self, at: Array, free: Array, order: Any, geometry: Geometry | None) -> tuple[Point, tuple[Array, Array]]:
+        """The quadratic model at a point, and the slope and curvature there along the axes of `geometry`."""
         leg, run = self._begin(at, free, order, geometry, False, 1.0)
         state = to_host(leg(run, cast(0), np.int32(1))).state
-        return state.point, state.curvature
+        return state.point, state.latest
 
     def at(self, vector: Array) -> Point:
         """A point with only its value and report measured. The value is infinite where it is undefined."""

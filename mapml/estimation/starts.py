@@ -51,12 +51,19 @@ def spread(problem: Problem, count: int, key: Array) -> Array:
     has_prior = space.join([values is not None for values in drawn])
     leaves = [jnp.broadcast_to(s, (draws, *s.shape)) if d is None else d for d, s in zip(drawn, starts, strict=True)]
     from_prior = jax.vmap(lambda values: space.encode(values, problem.regions))(leaves)
-    nearby = problem.start + _sizes(problem, problem.start) * jax.random.normal(noise_key, from_prior.shape)
+    nearby = around_start(problem, jax.random.normal(noise_key, from_prior.shape))
     points = jnp.where(has_prior & jnp.isfinite(from_prior), from_prior, nearby)
     middles = jnp.sort(points, axis=0)[_DRAWS_PER_START // 2 :: _DRAWS_PER_START]
     shuffled = jax.random.permutation(order_key, middles, independent=True)
     # The noise keeps its start, which suits any fit; a draw may be orders of magnitude out.
     return jnp.where(problem.free & ~problem.is_noise, shuffled, problem.start)
+
+
+def around_start(problem: Problem, offsets: Array) -> Array:
+    """The start, moved by `offsets` times each coordinate's own size."""
+    start = problem.start
+    sizes = namespace(problem.edges, start).where((problem.edges > 0) | (start == 0), 1, abs(start))
+    return cast(start + problem.free * sizes * offsets)
 
 
 def _draw(prior: Any, start: Array, key: Array, count: int) -> Array | None:
@@ -68,18 +75,13 @@ def _draw(prior: Any, start: Array, key: Array, count: int) -> Array | None:
         return None
 
 
-def _sizes(problem: Problem, vector: Array) -> Array:
-    return namespace(problem.edges, vector).where((problem.edges > 0) | (vector == 0), 1, abs(vector))
-
-
 def _nudged(problem: Problem, attempt: Callable[[Array], Attempt], best: Attempt) -> Attempt:
     """Two equal components, or a product started at zero, stay so under any deterministic step."""
     if best.outcome.status == Status.STALLED and best.outcome.weak.any():
         best = _better(best, attempt(cast(best.outcome.vector + _NUDGE * _downhill(best.outcome))))
     if best.outcome.status in (Status.NOT_IDENTIFIED, Status.STALLED) and np.isfinite(best.outcome.value):
         noise = np.random.default_rng(0).normal(size=len(problem.start))
-        shift = _NUDGE * problem.free * _sizes(problem, problem.start) * noise
-        best = _better(best, attempt(cast(problem.start + shift)))
+        best = _better(best, attempt(around_start(problem, _NUDGE * noise)))
     return best
 
 

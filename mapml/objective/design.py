@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from mapml.arrays import Array, Tree, as_float, may_hold, namespace, record, static
+from mapml.errors import InputError
 from mapml.functions import check_width
 from mapml.objective.rows import spread_sample
 from mapml.threads import stretches, sum_over
@@ -154,6 +155,8 @@ def _gram(table: Array) -> Array:
 def _whitening(gram: Array, least: float = 100.0) -> tuple[Array, Array, Array]:
     """A matrix that whitens the columns behind `gram`, its inverse, and the scaled condition number."""
     xp = namespace(gram)
+    if xp is np and not np.isfinite(gram).all():
+        raise InputError("The features or y are too large to square; rescale them to below 1e150.")
     scale = xp.sqrt(xp.diag(gram))
     usable = xp.where(scale > 0, scale, 1.0)
     values, vectors = xp.linalg.eigh(gram / usable / usable[:, None] + xp.diag(scale == 0))

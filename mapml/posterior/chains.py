@@ -24,7 +24,7 @@ class Chains:
         self, objective: Objective, positions: Array, random: np.random.Generator, advance: Callable[[int], object]
     ) -> None:
         self.positions, self.step = positions, 1.0
-        self._objective, self._random, self.advance = jax.device_put(objective), random, advance
+        self._objective, self._random, self.advance = jax.device_put(objective), random.spawn(1)[0], advance
         self._seconds_per_transition = 1e-8 * objective.rows.count * positions.shape[1]
 
     def run(self, settings: Settings, count: int) -> Transitions:

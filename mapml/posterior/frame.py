@@ -28,6 +28,10 @@ class Frame(NamedTuple):
         """The unconstrained vector at each position; positions are on the last axis."""
         return self.centre + (position * self.axes if self.axes.ndim == 1 else position @ self.axes.T)
 
+    def log_volume(self, free: Array) -> float:
+        """Of a frame from `at_mode`, whose axes are triangular."""
+        return np.log(np.abs(np.diag(self.axes[free]))).sum()
+
     def pulled_back(self, gradient: Array) -> Array:
         return gradient * self.axes if self.axes.ndim == 1 else gradient @ self.axes
 

@@ -140,7 +140,7 @@ def _log_evidence(problem: Problem, mode: Outcome, frame: Frame) -> float | None
                 if densities.shape == fixed.shape
                 else densities.sum() * (not slot.size)
             )
-    log_volume = np.log(np.abs(np.diag(frame.axes[problem.free]))).sum()
+    log_volume = frame.log_volume(problem.free)
     if space.design is not None:
         log_volume += space.design.log_volume() * math.prod(space.slots[space.design.coefs[0]].shape[1:])
     return float(frame.dimensions / 2 * np.log(2 * np.pi) + log_volume - mode.value - held)

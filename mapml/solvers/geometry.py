@@ -41,6 +41,12 @@ def identity(size: int) -> Geometry:
     return Geometry(eye, eye, np.zeros(size, eye.dtype), np.zeros(size, eye.dtype))
 
 
+def forgotten(geometry: Geometry) -> Geometry:
+    """The same axes, with a metric that the next measurement will replace."""
+    number = working_dtype().type
+    return geometry._replace(metric=(geometry.metric > 0).astype(number) * np.finfo(number).tiny)
+
+
 def refit(old: Geometry, curvature: Array, align: Array) -> tuple[Geometry, Array]:
     """The geometry of a Hessian measured along `old.basis`, and whether one measurement could resolve it.
 
@@ -55,21 +61,25 @@ def refit(old: Geometry, curvature: Array, align: Array) -> tuple[Geometry, Arra
     root = (diagonal > 0)[:, None] | (balanced != 0).any(axis=0)[:, None]
     root = root * scale[:, None] * old.root
     if len(scale) <= _ALWAYS_ALIGN_UP_TO:
-        return _aligned(balanced, root, old.metric)
+        return _aligned(balanced, root, old)
     lower = jnp.linalg.cholesky(balanced)
     basis = jax.scipy.linalg.solve_triangular(lower, (old.basis / scale).T, lower=True).T
     new_root = lower.T @ root
     metric = jnp.maximum(old.metric, jnp.linalg.norm(new_root, axis=0))
     quick = Geometry(basis, new_root, metric, jnp.linalg.norm(metric[:, None] * basis, axis=0))
     sound = (jnp.diag(lower).min() > epsilon() ** 0.25) & (quick.lengths.max() < epsilon() ** -0.375)
-    return jax.lax.cond(sound & ~align, lambda: (quick, jnp.array(True)), lambda: _aligned(balanced, root, old.metric))
+    return jax.lax.cond(sound & ~align, lambda: (quick, jnp.array(True)), lambda: _aligned(balanced, root, old))
 
 
-def _aligned(balanced: Array, root: Array, metric: Array) -> tuple[Geometry, Array]:
+def _aligned(balanced: Array, root: Array, old: Geometry) -> tuple[Geometry, Array]:
     values, vectors = jnp.linalg.eigh(balanced)
     floor = 1000 * epsilon() * jnp.maximum(jnp.abs(values).max(), 1.0)
     root = jnp.sqrt(jnp.maximum(jnp.abs(values), floor))[:, None] * (vectors.T @ root)
-    metric = jnp.maximum(metric, jnp.linalg.norm(root, axis=0))
+    seen = jnp.linalg.norm(root, axis=0)
+    # A coordinate that nothing depends on still picks up the token curvature of the flat axes.
+    metric = jnp.maximum(
+        old.metric, jnp.where((old.metric > 0) | (seen > 10 * old.lengths.max() / flat_length() ** 2), seen, 0)
+    )
     usable = jnp.where(metric > 0, metric, 1.0)
     _, singular, axes = jnp.linalg.svd(root / usable)
     singular = jnp.maximum(singular, 1 / flat_length())

@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 from mapml.arrays import Array, Tree, choose, epsilon, working_dtype
-from mapml.solvers.geometry import Geometry, identity, is_flat, refit, sensitivities
+from mapml.solvers.geometry import Geometry, forgotten, identity, is_flat, refit, sensitivities
 
 _MEASUREMENTS_TO_RESOLVE = 3
 _FIRST_MOVE = 0.3  # of the parameters' own size: larger jumps between basins, smaller crawls along valleys
@@ -46,7 +46,7 @@ class NewtonState(NamedTuple):
     point: Point
     radius: Array
     trial: Trial
-    curvature: Array  # the latest measurement
+    latest: tuple[Array, Array]  # the slope and curvature last measured, along the axes of that time
     gap: Array
     stuck: Array
 
@@ -58,10 +58,11 @@ class NewtonState(NamedTuple):
 def initial_state(params: Array, geometry: Geometry, report: Tree) -> NewtonState:
     """A state that first measures along the axes of `geometry`. `report` gives the shapes of that argument."""
     number, size = working_dtype().type, len(params)
-    forgetful = geometry._replace(metric=np.zeros(size, number))
-    point = Point(params, number(np.inf), np.zeros(size, number), forgetful, number(1), number(0), np.int32(0), report)
+    point = Point(
+        params, number(np.inf), np.zeros(size, number), forgotten(geometry), number(1), number(0), np.int32(0), report
+    )
     trial = Trial(number(0), number(0), np.False_)
-    return NewtonState(point, number(0), trial, geometry.basis, number(np.inf), np.False_)
+    return NewtonState(point, number(0), trial, (point.slope, geometry.basis), number(np.inf), np.False_)
 
 
 def newton(reach: Array, size: Array) -> optax.GradientTransformationExtraArgs:
@@ -103,7 +104,7 @@ def newton(reach: Array, size: Array) -> optax.GradientTransformationExtraArgs:
         stuck = ~accepted & (first | futile | (point.params + step == point.params).all())
         gap = jnp.where(point.decrement < point.rounding**2, 0.0, point.decrement)
         gap = jnp.where(_in_doubt(point) | jnp.isinf(point.value), jnp.inf, gap)
-        state = NewtonState(point, radius, trial, measured["curvature"], gap, stuck)
+        state = NewtonState(point, radius, trial, (gradient, measured["curvature"]), gap, stuck)
         return (point.params - params) + step, state
 
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]

@@ -141,3 +141,22 @@ def test_many_parameters_with_no_answer():
     failing(fit_ml, Status.NO_OPTIMUM, "prior", LOGISTIC, x[:300], y[:300] > 0)
     x[:, 7] = 2 * x[:, 3]
     failing(fit_ml, Status.NOT_IDENTIFIED, r"determine coef\[3\], coef\[7\]:", LINE, x, y)
+
+
+def test_a_dead_and_a_redundant_column_together_stay_put():
+    x = np.repeat([1.0, 2.0], 5)
+    fit = failing(
+        fit_ml, Status.NOT_IDENTIFIED, "coef", LINE.replace(function=functions.polynomial(3)), x, np.r_[Y, Y + 1]
+    )
+    assert_allclose(np.polyval(flat(fit.params)[::-1], [1, 2]), [3, 4])
+
+
+def test_weights_that_sum_to_one_are_explained():
+    with pytest.warns(mapml.FitWarning, match="weights are counts"):
+        fit = fit_ml(LINE, X, Y, weights=np.full(5, 0.2))
+    assert_allclose(flat(fit.params), [1.4, 0.8])
+
+
+def test_light_tails_leave_no_best_degrees_of_freedom():
+    x = np.arange(50.0)
+    failing(fit_ml, Status.NO_OPTIMUM, "df grows", LINE.replace(likelihood=likelihoods.student_t(None)), x, np.sin(x))

@@ -105,6 +105,12 @@ FUNNEL = Model(
     {"mean": lambda p: dist.Normal(np.zeros(5), p["tau"]), "tau": dist.HalfCauchy(5)},
 )
 
+SWAPPABLE = Model(
+    lambda p, x: p["mean"],
+    lambda p, f, x: dist.MixtureSameFamily(dist.Categorical(np.full(2, 0.5)), dist.Normal(f, 2)),
+    {"mean": dist.Normal(np.full(2, 15), 20)},
+)
+
 
 @pytest.mark.parametrize(
     ("model", "x", "y", "message"),
@@ -113,6 +119,8 @@ FUNNEL = Model(
         (LOGISTIC, X, X > 2, r"improper.*coef\[0\]"),
         (LINE, X, 2 * X, "improper.*fit exactly"),
         (LINE, X[:3], Y[:3], "diverged|did not mix"),  # flat in sigma, with one degree of freedom: improper
+        (SUM.replace(function=lambda p, x: 9 * p["a"] ** 2, init={"a": 1}), None, Y, "did not mix in a.*several modes"),
+        (SWAPPABLE, None, np.r_[Y, Y + 30], "did not mix in mean"),
         (FUNNEL, None, Y, "diverged|did not mix"),
     ],
 )

@@ -67,7 +67,7 @@ def test_classes():
 
 
 def test_with_no_inputs_it_is_the_negative_binomial():
-    prediction, exact = predict(sample_posterior(COUNTS, None, [0, 1, 1]), None), stats.nbinom(4, 0.8)
+    prediction, exact = predict(sample_posterior(COUNTS, None, [0, 1, 1], draws=5000), None), stats.nbinom(4, 0.8)
     assert_allclose(prediction.log_prob([0, 1, 3]), exact.logpmf([0, 1, 3]), atol=0.05)
     assert_allclose(prediction.interval(0.9), exact.interval(0.9))
 

@@ -1,0 +1,82 @@
+"""The docs' code, the examples, and the direction of imports."""
+
+import ast
+import re
+import runpy
+import sys
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+from support import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+LAYERS = [
+    *["errors", "metrics", "status", "arrays", "threads", "progress", "model", "data", "labels", "results"],
+    *["likelihoods", "functions", "objective", "solvers", "estimation", "densities", "prediction", "posterior"],
+    *["selection", "plots"],
+]
+EXAMPLES = {
+    "compare_estimators": r"test log density +-\S+e\+0\d +-4\.\d+ +-4\.\d+ +-4\.\d+",
+    "electricity_demand": r"RMSE of the cubic: 19\.",
+    "occams_razor": "prefers degree 2",
+    "plausible_hypotheses": "mean sd of the curve",
+    "polynomial_degree": r"9 +\S+ +\S+e\+05 +\S+ +22\.",
+    "recover_formula": r"c x\^a y\^b: predicts 225 at",
+}
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    plt.close("all")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_runs_and_its_links_lead_somewhere(page):
+    text, names = page.read_text(), {}
+    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(compile(block, str(page), "exec"), names)
+    assert all((page.parent / target).exists() for target in re.findall(r"\]\(([\w./]+)", text))
+
+
+@pytest.fixture
+def run_example(monkeypatch, tmp_path):
+    def run(name, *arguments):
+        monkeypatch.syspath_prepend(ROOT / "examples")
+        monkeypatch.setattr(sys, "argv", [name, "--output", str(tmp_path), *map(str, arguments)])
+        runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+        assert (tmp_path / f"{name}.png").stat().st_size > 10_000
+
+    return run
+
+
+@pytest.mark.parametrize("name", sorted({path.stem for path in (ROOT / "examples").glob("*.py")} - {"common"}))
+def test_an_example_prints_its_result_and_saves_a_picture(name, run_example, capsys):
+    run_example(name)
+    assert re.search(EXAMPLES[name], capsys.readouterr().out)
+
+
+def test_an_example_on_the_users_own_file(run_example, tmp_path, capsys):
+    path, columns = tmp_path / "mine.csv", ["--x", "$a", "--y", "b"]
+    text = "$a,b\n" + "".join(f"{a},{a**3 + np.sin(a):.3f}\n" for a in range(20))
+    path.write_text(text)
+    run_example("electricity_demand", path, *columns)
+    assert "20 rows" in capsys.readouterr().out
+    for broken, cause in [(text.replace(",", ";"), "comma-separated"), (text + "20,n/a\n", "data row 21")]:
+        path.write_text(broken)
+        with pytest.raises(SystemExit, match=cause):
+            run_example("electricity_demand", path, *columns)
+
+
+def test_imports_point_down_only():
+    for path in (ROOT / "mapml").rglob("*.py"):
+        layer = path.relative_to(ROOT / "mapml").parts[0].removesuffix(".py")
+        imports = (node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom))
+        used = {
+            f"{node.module}.{alias.name}".split(".")[1]
+            for node in imports
+            for alias in node.names
+            if node.module.startswith("mapml")
+        }
+        assert layer == "__init__" or used <= set(LAYERS[: LAYERS.index(layer) + 1]), path
