@@ -73,11 +73,14 @@ def finish(search: Search, near: tuple[Array, Geometry | None], tolerance: float
     pinned = diagnosis.on_bounds(problem, point) * (tolerance is None)
     collapsed = diagnosis.has_collapsed(problem, point.report, point.rounding)
     free = problem.free & (pinned == 0) & ~(collapsed & problem.is_noise)
-    order = namespace(collapsed).where(collapsed, Order.GAUSS_NEWTON, Order.EXACT)
+    # Second derivatives are noise in an exact fit, and may not exist where the first do.
+    undefined = ~namespace(point).isfinite(point.value)
+    order = namespace(collapsed, undefined).where(collapsed | undefined, Order.GAUSS_NEWTON, Order.EXACT)
     # An axis may look flat only beside a stiffness that the search has left behind, so then it starts afresh.
     any_flat = is_flat(point.geometry).any()
-    if may_hold((free != problem.free).any() | any_flat):
-        point = search.newton(point.params, free, order, nats, choose(any_flat, identity(len(free)), point.geometry))
+    if may_hold((free != problem.free).any() | any_flat | undefined):
+        again = search.newton(point.params, free, order, nats, choose(any_flat, identity(len(free)), point.geometry))
+        point = choose(again.value < np.inf, again, point)
     outcome = diagnosis.judge(search, point, free, order, pinned, collapsed, max(nats, diagnosis.CERTIFIED * len(free)))
     if tolerance is not None and may_hold(outcome.weak.any() | (outcome.status > Status.EXACT_FIT)):
         # A loose tolerance cannot tell a fault from a mode that is merely far from quadratic.

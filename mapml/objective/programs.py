@@ -17,10 +17,11 @@ class Program:
     """A jaxpr, whose captured arrays stay outside it as arguments."""
 
     def __init__(self, closed: Any) -> None:
-        self.traced = closed.jaxpr
+        # A program outlives its call, so it must not keep the captured arrays, as newer jaxprs would.
+        self.traced = core.ClosedJaxpr(closed.jaxpr, [None] * len(closed.consts)).jaxpr
         self.key = _fingerprint(self.traced)
         if any(eqn.primitive.name == "custom_jvp_call" for eqn in equations(self.traced)):
-            self.key = (self.key, _derivative_fingerprint(closed))
+            self.key = (self.key, _derivative_fingerprint(self.traced))
         self._hash = hash(self.key)
         self.captures_checked = False
 
@@ -96,12 +97,12 @@ def _content(value: Any) -> Hashable:
     return value if isinstance(value, Hashable) else object()
 
 
-def _derivative_fingerprint(closed: Any) -> Hashable:
+def _derivative_fingerprint(jaxpr: Any) -> Hashable:
     def derivative(consts: Any, inputs: Any) -> Any:
         tangents = [a if jnp.issubdtype(a.dtype, jnp.inexact) else np.zeros(a.shape, jax.float0) for a in inputs]
-        return jax.jvp(lambda *a: jax.core.eval_jaxpr(_rewrite(closed.jaxpr), consts, *a), inputs, tangents)
+        return jax.jvp(lambda *a: jax.core.eval_jaxpr(_rewrite(jaxpr), consts, *a), inputs, tangents)
 
-    specs = [[_spec(v) for v in variables] for variables in (closed.jaxpr.constvars, closed.jaxpr.invars)]
+    specs = [[_spec(v) for v in variables] for variables in (jaxpr.constvars, jaxpr.invars)]
     return _content(jax.make_jaxpr(derivative)(*specs))
 
 
