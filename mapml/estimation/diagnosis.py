@@ -48,7 +48,7 @@ def judge(
         (weak.any(), Status.NOT_IDENTIFIED),
         (collapsed, Status.EXACT_FIT),
     )
-    trusted = _slope_along(point, axes * (arrived & ~weak & ~saddle))
+    trusted = xp.where(arrived, _slope_along(point, axes * (~weak & ~saddle)), 0)
     outcome = accept(point._replace(slope=trusted), free, status)._replace(gap=point.decrement)
     suspects = falling | (collapsed & problem.is_noise)
     return outcome._replace(axes=axes, weak=weak | saddle, suspects=suspects, pinned=pinned)

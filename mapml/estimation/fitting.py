@@ -122,7 +122,7 @@ def search_modes(
         best, agreeing = best_attempt(
             problem, attempt, restarts, key, nudge=is_dense and not (optimizer or problem.is_linear)
         )
-    if not under_trace() and not np.isfinite(best.outcome.value):
+    if best.history is not None and not np.isfinite(best.history).any():
         raise messages.bad_start(problem)
     return best, agreeing
 

@@ -119,7 +119,8 @@ def _newton_leg(
         """The objective itself, which some stages only steer by; at the best noise scale if that is profiled."""
         sums, log_prior = state.point.report
         profile = sums.targets / 2 * (1 + 2 * jnp.log(state.point.unit)) - sums.squares / 2
-        return jnp.where(request.profile, profile, 0) - sums.log_likelihood - log_prior
+        value = jnp.where(request.profile, profile, 0) - sums.log_likelihood - log_prior
+        return jnp.where(state.value < np.inf, value, np.inf)
 
     return loop.advance(newton(reach, size), measured, run, tolerance, limit, objective_at)
 

@@ -85,7 +85,7 @@ def newton(reach: Array, size: Array) -> optax.GradientTransformationExtraArgs:
     ) -> tuple[Array, NewtonState]:
         old, first = state.point, jnp.isinf(state.value)
         new = _examine(params, value, gradient, reach > 0, old, state.trial.damped, **measured)
-        finite = jnp.isfinite(value + new.decrement) & jnp.isfinite(measured["curvature"]).all()
+        finite = jnp.isfinite(value + new.decrement + new.rounding) & jnp.isfinite(measured["curvature"]).all()
         gain = old.value - value
         # Close in, rounding hides the gain, and the decrement is the better judge.
         haze = 1e-3 + 64 * epsilon() * jnp.abs(value) + 4 * old.rounding
