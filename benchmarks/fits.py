@@ -1,4 +1,6 @@
-"""Workloads for fit_ml and fit_map. All data are simulated."""
+"""Workloads for fit_ml, fit_map and predict. All data are simulated."""
+
+import functools
 
 import numpy as np
 import numpyro.distributions as dist
@@ -12,6 +14,7 @@ import mapml
 from mapml import functions, likelihoods
 
 UNIT_PRIOR = {"coef": dist.Normal(0, 1)}
+LOGISTIC = mapml.Model(functions.linear(), likelihoods.bernoulli(), UNIT_PRIOR)
 
 
 def correlated_columns(rows, columns, random):
@@ -51,7 +54,7 @@ def logistic(rows, columns):
         return np.sum(np.logaddexp(0, logits) - y * logits) + answer[0] @ answer[0] / 2
 
     contestants = {
-        "mapml": by_mapml(mapml.Model(functions.linear(), likelihoods.bernoulli(), UNIT_PRIOR)),
+        "mapml": by_mapml(LOGISTIC),
         "scikit-learn newton-cholesky": by_peer(lambda n: LogisticRegression(solver="newton-cholesky")),
         "glum": by_peer(lambda n: GeneralizedLinearRegressor(family="binomial", alpha=1 / n, l1_ratio=0)),
     }
@@ -108,6 +111,23 @@ def curve(rows):
     return Workload(f"4-parameter curve, {rows:,} points", data, contestants, objective, 5e-5 * 5)
 
 
+def class_probabilities(rows, columns):
+    x, y = logistic(2000, columns).data(np.random.default_rng(0))
+    # Fitted on first use, which is outside the warm timings but inside the first call.
+    ours = functools.cache(lambda: mapml.fit_map(LOGISTIC, x, y))
+    theirs = functools.cache(lambda: LogisticRegression(solver="newton-cholesky", tol=1e-12).fit(x, y))
+    contestants = {
+        "mapml": lambda new: mapml.predict(ours(), new).probs,
+        "scikit-learn": lambda new: theirs().predict_proba(new),
+    }
+
+    def distance(answer, new):
+        return abs(answer - theirs().predict_proba(new)).max()
+
+    name = f"predict, logistic, {rows:,} x {columns:,}"
+    return Workload(name, lambda random: (x[random.integers(len(x), size=rows)],), contestants, distance, 1e-8)
+
+
 WORKLOADS = [
     logistic(500_000, 100),
     ridge(500_000, 100),
@@ -120,4 +140,6 @@ WORKLOADS = [
     curve(100),
     ridge(5_000, 800),
     logistic(5_000, 2_000),
+    class_probabilities(500_000, 100),
+    class_probabilities(100, 3),
 ]

@@ -2,14 +2,13 @@
 
 import dataclasses
 import re
-import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
-ROUNDS = 5
+ROUNDS = 7  # the quickest counts: page faults on a shared machine can treble a peer's time
 PAUSE_SECONDS = 0.4  # idle BLAS threads spin for a while, and would slow the next contestant
 LEAST_SECONDS = 0.05  # quicker calls are repeated back to back
 
@@ -32,7 +31,7 @@ class Workload:
         for _ in range(ROUNDS):
             for name, run in self.contestants.items():
                 times[name].append(seconds_per_call(run, data))
-        warm = {name: statistics.median(seconds) for name, seconds in times.items()}
+        warm = {name: min(seconds) for name, seconds in times.items()}
         best, size = min(values.values()), sum(array.nbytes for array in data) / 1e6
         if values["mapml"] - best > self.tolerance:
             raise SystemExit(f"{self.name}: mapml ended {values['mapml'] - best:.3g} nats above a peer")

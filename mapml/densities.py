@@ -14,13 +14,17 @@ from mapml.labels import label_of
 from mapml.likelihoods import Classifier
 from mapml.model import Model
 from mapml.objective.distributions import log_density, row_log_densities, sample_like, weighted_sum
-from mapml.objective.parameters import complete, gather, priors_per_leaf
+from mapml.objective.matching import complete, priors_per_leaf
+from mapml.objective.parameters import gather
 from mapml.objective.parts import examine
 from mapml.objective.tracing import call, convert, dtypes_for
 
 
 def init_params(model: Model, x: Any, y: Any, key: Any = 0) -> Params:
-    """The parameters that a fit starts from: `init` where given, else from the ready parts and the priors."""
+    """The parameters that a fit starts from: `init` where given, else from the ready parts and the priors.
+
+    No ready part starts at random, so `key` has no effect.
+    """
     with precision():
         return to_host(gather(*prepare(model, x, y))[0])
 

@@ -15,6 +15,8 @@ from mapml.errors import InputError
 class ReadyFunction:
     """A function that brings its own parameters."""
 
+    intercept: bool
+
     def __call__(self, params: Params, x: Tree) -> Array:
         raise NotImplementedError
 

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import threadpoolctl
 
-from mapml.arrays import Array, is_traced
+from mapml.arrays import Array, is_traced, namespace
 
 _CELLS_PER_STRETCH = 1 << 17  # stays in a core's cache
 _STRETCHES_PER_THREAD = 16
@@ -23,12 +24,23 @@ def stretches(table: Array) -> list[slice]:
 
 def sum_over(runs: list[slice], function: Callable[[slice], Any]) -> Any:
     """The sum of `function` over runs of rows."""
+    return sum(_by_thread(runs, lambda share: sum(map(function, share))))
+
+
+def stack_over(runs: list[slice], function: Callable[[slice], Array]) -> Array:
+    """The rows that `function` makes of each run, in order."""
+    pieces = [piece for share in _by_thread(runs, lambda share: list(map(function, share))) for piece in share]
+    return namespace(pieces).concatenate(pieces)
+
+
+def _by_thread(runs: list[slice], function: Callable[[list[slice]], Any]) -> list[Any]:
     workers = min(len(runs) // _STRETCHES_PER_THREAD, os.cpu_count() or 1, 16)
     if workers < 2:
-        return sum(map(function, runs))
+        return [function(runs)]
+    shares = [runs[len(runs) * i // workers : len(runs) * (i + 1) // workers] for i in range(workers)]
     # BLAS splits the product of a tall, narrow block badly, so each thread takes whole blocks instead.
     with _libraries().limit(limits=1, user_api="blas"), ThreadPoolExecutor(workers) as pool:
-        return sum(pool.map(lambda first: sum(map(function, runs[first::workers])), range(workers)))
+        return list(pool.map(np.errstate(all="ignore")(function), shares))
 
 
 @functools.cache

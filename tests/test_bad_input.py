@@ -93,7 +93,7 @@ def test_bad_data(model, x, y, message):
         (SLOPE, {"function": lambda p, x: jnp.log(x - p["slope"])}, "function is NaN .*slope=1.0.* row 0"),
         (SLOPE, {"function": lambda p, x: np.exp(p["slope"] * x)}, "jax.numpy"),
         (SLOPE, {"function": lambda p, x: x if p["slope"] > 0 else -x}, "jnp.where"),
-        (SLOPE, {"function": lambda p, x: jnp.where(x > 0, p["slope"] * jnp.log(x * p["slope"]), 0)}, "derivatives"),
+        (SLOPE, {"function": lambda p, x: jnp.arccos(p["slope"]) * x}, "derivatives"),
         (SLOPE, {"likelihood": lambda p, f, x: dist.Normal(f, -p["slope"])}, "scale is outside"),
         (SLOPE, {"likelihood": lambda p, f, x: -(f**2)}, "must return a NumPyro distribution"),
         (LINE, {"likelihood": likelihoods.gaussian}, "must be called"),

@@ -1,8 +1,10 @@
 """The path for up to a thousand parameters: steer with Gauss-Newton, finish with Newton, then judge."""
 
+from typing import Any
+
 import numpy as np
 
-from mapml.arrays import Array, choose, may_hold, namespace
+from mapml.arrays import Array, choose, epsilon, may_hold, namespace, under_trace
 from mapml.estimation import diagnosis
 from mapml.estimation.search import Outcome, Search
 from mapml.model import ReadyLikelihood
@@ -21,6 +23,15 @@ _STEPS_ON_SAMPLED_CURVATURE = 12
 def solve(search: Search, start: Array, tolerance: float | None) -> Outcome:
     """Find and judge the mode nearest `start`. `tolerance` is in nats per parameter."""
     problem = search.problem
+    if problem.is_quadratic and not under_trace():
+        # The closed form: one Newton step. It is exact to rounding unless the problem is badly conditioned.
+        point = search.newton(start, problem.free, Order.EXACT, 0.0, most=1)
+        if (
+            np.isfinite(point.value)
+            and point.geometry.lengths.max() < epsilon() ** -0.125
+            and point.decrement < epsilon() ** -0.5
+        ):
+            return diagnosis.accept(point, problem.free, np.int32(Status.CONVERGED))
     is_large = problem.objective.rows.count > POLISH_UP_TO_ROWS
     if tolerance is None and is_large:
         tolerance = diagnosis.CERTIFIED
@@ -28,8 +39,7 @@ def solve(search: Search, start: Array, tolerance: float | None) -> Outcome:
         shortcut = _from_sample(search, start, tolerance)
         if shortcut is not None:
             return shortcut
-    point = steer(search, start, prior_weight=1.0)
-    outcome = finish(search, point, tolerance)
+    outcome = finish(search, steer(search, start, prior_weight=1.0), tolerance)
     if _noise_can_hide_signal(problem):
         # From a start that explains nothing, a tight prior can hold the fit at a mode that calls it all noise.
         other = steer(search, steer(search, start, prior_weight=0.0)[0], prior_weight=1.0)
@@ -44,9 +54,10 @@ def steer(search: Search, vector: Array, prior_weight: float) -> tuple[Array, Ge
     problem = search.problem
     signal, noise = problem.free & ~problem.is_noise, problem.free & problem.is_noise
 
-    def run(free: Array, geometry: Geometry | None = None, **options: object) -> Point:
-        options |= {"prior_weight": prior_weight}
-        return search.newton(vector, free, Order.GAUSS_NEWTON, _STEERING_TOLERANCE, geometry, **options)  # type: ignore[arg-type]
+    def run(free: Array, geometry: Geometry | None = None, **options: Any) -> Point:
+        return search.newton(
+            vector, free, Order.GAUSS_NEWTON, _STEERING_TOLERANCE, geometry, prior_weight=prior_weight, **options
+        )
 
     if problem.noise.least_squares:
         # With the scale profiled out this is least squares; for a linear function, its closed form in one step.
@@ -127,7 +138,7 @@ def _noise_can_hide_signal(problem: Problem) -> bool:
 
 
 def _differ(vector: Array, outcome: Outcome) -> Array:
-    """Whether `vector` is over a standard error from a sound outcome in some coordinate."""
+    """Whether `vector` is over two standard errors from a sound outcome in some coordinate."""
     errors = (outcome.axes**2).sum(axis=1) ** 0.5
     return (outcome.status > Status.EXACT_FIT) | (abs(vector - outcome.vector) > 2 * errors).any()
 

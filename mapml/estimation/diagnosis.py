@@ -86,7 +86,10 @@ def has_collapsed(problem: Problem, report: Report, rounding: Array) -> Array:
     sums = report.sums
     if not problem.noise.may_collapse:
         return np.False_
-    return (sums.wall > 8.0**-4 * namespace(sums).minimum(sums.targets, 1e3)) | (rounding**2 > sums.targets / 100**2)
+    # Terms that cancel round more coarsely than y does, but a scale in the first half of y's digits is real noise.
+    is_tiny = sums.wall > sums.targets * (8 * epsilon() ** 0.5) ** 4
+    at_wall = sums.wall > 8.0**-4 * namespace(sums).minimum(sums.targets, 1e3)
+    return at_wall | (is_tiny & (rounding**2 > sums.targets / 100**2))
 
 
 def first_that_holds(*cases: tuple[Array, Status]) -> Array:

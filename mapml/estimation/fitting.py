@@ -1,7 +1,5 @@
 """`fit_ml` and `fit_map`."""
 
-import functools
-import numbers
 import warnings
 from typing import Any
 
@@ -9,20 +7,15 @@ import numpy as np
 import optax
 
 from mapml.arrays import namespace, precision, under_trace
-from mapml.data import check_count, prepare
-from mapml.errors import FitWarning, InputError
-from mapml.estimation import dense, given, large, messages, uncertainty
-from mapml.estimation.search import Search
-from mapml.estimation.starts import Attempt, best_attempt
+from mapml.data import prepare
+from mapml.errors import FitWarning
+from mapml.estimation import messages, uncertainty
+from mapml.estimation.modes import MAX_STEPS, Options, find_mode
 from mapml.model import Model
-from mapml.objective.layout import DENSE_UP_TO
 from mapml.objective.naming import form_of
-from mapml.objective.problem import Problem, pose
-from mapml.progress import progress_bar
+from mapml.objective.problem import pose
 from mapml.results.fit import Fit
 from mapml.status import Status
-
-MAX_STEPS = 10_000
 
 
 def fit_ml(
@@ -50,9 +43,8 @@ def fit_ml(
     >>> print(fit.params["coef"].round(3), fit.std_errors["coef"].round(3))
     [0.8] [0.346]
     """
-    return _fit(
-        False, model, x, y, weights, key, dtype, progress, restarts, tolerance, max_steps, std_errors, optimizer
-    )
+    options = Options(progress, key, restarts, tolerance, max_steps, optimizer)
+    return _fit(model, (x, y, weights), options, dtype, std_errors, with_prior=False)
 
 
 def fit_map(
@@ -95,73 +87,23 @@ def fit_map(
     >>> print(fit_map(counts, None, [0, 1, 1]).params["rate"].round(6))
     0.75
     """
-    return _fit(True, model, x, y, weights, key, dtype, progress, restarts, tolerance, max_steps, std_errors, optimizer)
+    options = Options(progress, key, restarts, tolerance, max_steps, optimizer)
+    return _fit(model, (x, y, weights), options, dtype, std_errors, with_prior=True)
 
 
-def search_modes(
-    problem: Problem,
-    progress: bool | None = False,
-    key: Any = 0,
-    restarts: int = 0,
-    tolerance: float | None = None,
-    max_steps: int = MAX_STEPS,
-    optimizer: optax.GradientTransformation | None = None,
-) -> tuple[Attempt, Any]:
-    """The best attempt at a problem by the solver that suits it, and how many starts agreed with it."""
-    is_dense = problem.space.size <= DENSE_UP_TO
-    solve = functools.partial(given.solve, optimizer) if optimizer else dense.solve if is_dense else large.solve
-    with progress_bar(progress, "fitting", "steps") as advance:
-
-        def attempt(start: Any) -> Attempt:
-            search = Search(problem, max_steps, advance)
-            outcome = solve(search, start, tolerance)
-            return Attempt(
-                outcome, search.steps, None if under_trace() else np.fmin.accumulate(np.concatenate(search.history))
-            )
-
-        best, agreeing = best_attempt(
-            problem, attempt, restarts, key, nudge=is_dense and not (optimizer or problem.is_linear)
-        )
-    if best.history is not None and not np.isfinite(best.history).any():
-        raise messages.bad_start(problem)
-    return best, agreeing
-
-
-def _fit(
-    with_prior: bool,
-    model: Model,
-    x: Any,
-    y: Any,
-    weights: Any,
-    key: Any,
-    dtype: Any,
-    progress: bool | None,
-    restarts: int,
-    tolerance: float | None,
-    max_steps: int,
-    std_errors: bool,
-    optimizer: optax.GradientTransformation | None,
-) -> Fit:
-    check_count("restarts", restarts, 0)
-    check_count("max_steps", max_steps, 1)
-    if tolerance is not None and not (isinstance(tolerance, numbers.Real) and 0 < float(tolerance) < np.inf):
-        raise InputError(f"tolerance must be a positive number of nats per parameter, not {tolerance!r}.")
-    if optimizer is not None and not isinstance(optimizer, optax.GradientTransformation):
-        raise InputError(f"optimizer must be an Optax optimiser, such as optax.adam(0.01), not {optimizer!r}.")
+def _fit(model: Model, data: tuple[Any, ...], options: Options, dtype: Any, std_errors: bool, with_prior: bool) -> Fit:
+    own_optimizer = options.optimizer is not None
     with precision(dtype):
-        problem = pose(*prepare(model, x, y, weights), with_prior=with_prior, plain=optimizer is not None)
-        best, agreeing = search_modes(problem, progress, key, restarts, tolerance, max_steps, optimizer)
-        outcome = best.outcome
+        problem = pose(*prepare(model, *data), with_prior=with_prior, plain=own_optimizer)
+        (outcome, steps, history), agreeing = find_mode(problem, options)
         found = uncertainty.estimates(problem, outcome)
         errors = None if outcome.axes is None else uncertainty.uncertainty(problem, outcome, found)
-        status, steps, note, warn = outcome.status, best.steps, None, False
+        status, note, warn = outcome.status, None, False
         if not under_trace():
             status, steps = Status(int(status)), int(steps)
-            note, warn = messages.describe(
-                problem, outcome, steps, errors and errors.undetermined, optimizer is not None
-            )
-            if agreeing <= restarts:
-                note += f" The starts disagreed: {agreeing} of {restarts + 1} reached this optimum, the best found."
+            note, warn = messages.describe(problem, outcome, steps, errors and errors.undetermined, own_optimizer)
+            if agreeing <= options.restarts:
+                note += f" The starts disagreed: {agreeing} of {options.restarts + 1} reached this, the best found."
         fit = Fit(
             params=found.params,
             covariance=errors.covariance if errors is not None and std_errors else None,
@@ -174,7 +116,7 @@ def _fit(
             form=form_of(problem, found.affine),
             method="MAP" if with_prior else "ML",
             note=note,
-            history=best.history,
+            history=history,
         )
     if warn:
         warnings.warn(fit.message, FitWarning, stacklevel=3)

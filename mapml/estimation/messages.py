@@ -82,8 +82,8 @@ def bad_start(problem: Problem) -> InputError:
             f"y has no finite density at {place(np.argwhere(~finite)[0])} {at_start}. Set another start in init."
         )
     return InputError(
-        f"The derivatives of the density are not finite {at_start}. Set another start in init, and check for "
-        "a jnp.where that hides a NaN, or a norm or logarithm of zero."
+        f"The derivatives of the density are not finite {at_start}. Set another start in init, away from "
+        "any point where the function has an infinite slope."
     )
 
 

@@ -4,20 +4,23 @@ Inside, features are centred and polynomials span the data, so a timestamp or a 
 and results stay in the user's coordinates.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from scipy.linalg import lapack
 
 from mapml.arrays import Array, Tree, as_float, may_hold, namespace, record, static
 from mapml.errors import InputError
 from mapml.functions import check_width
 from mapml.objective.rows import spread_sample
-from mapml.threads import stretches, sum_over
+from mapml.threads import stack_over, stretches, sum_over
 
 # A Gram matrix loses as many digits as its condition number has. Large fits need fewer of them.
 _CONDITION_LIMIT = 1e5
 _CONDITION_LIMIT_LARGE = 1e9
+_EIGENVALUES_UP_TO = 64  # columns; beyond it a Cholesky factor is tried first, being ten times quicker
 POLISH_UP_TO_ROWS = 50_000
 
 
@@ -83,9 +86,18 @@ class Affine:
     slopes: Array
     level: Array
 
-    def centred_features(self, x: Tree) -> Array:
+    def inputs(self, x: Tree, slopes: Array) -> tuple[Array, Array]:
+        """A table, and a stack of slopes for it, whose products are those of the centred features and `slopes`.
+
+        With a single set of slopes the table is the product itself, so that a large `x` is never copied.
+        """
         check_width(table := features(self.terms, x), self.centre)
-        return table - self.centre
+        if len(slopes) > 1:
+            return table - self.centre, slopes
+        width = math.prod(slopes.shape[2:])
+        flat = slopes.reshape(len(self.centre), width)
+        products = stack_over(stretches(table), lambda rows: (table[rows] - self.centre) @ flat)
+        return products, np.eye(width).reshape(1, width, *slopes.shape[2:])
 
 
 def features(terms: tuple[Any, ...], x: Tree) -> Array:
@@ -111,7 +123,7 @@ def whitened(table: Array, centre: Array) -> tuple[Array | None, Array]:
         sample = table[spread_sample(len(table), max(2048, 8 * width))] - centre
         mix, unmix, condition = _whitening(_gram(sample))
         if may_hold(condition > _condition_limit(len(table))):
-            return namespace(table).concatenate([(table[rows] - centre) @ mix for rows in stretches(table)]), unmix
+            return stack_over(stretches(table), lambda rows: (table[rows] - centre) @ mix), unmix
     return None, np.eye(width)
 
 
@@ -153,13 +165,22 @@ def _gram(table: Array) -> Array:
 
 
 def _whitening(gram: Array, least: float = 100.0) -> tuple[Array, Array, Array]:
-    """A matrix that whitens the columns behind `gram`, its inverse, and the scaled condition number."""
+    """A matrix that whitens the columns behind `gram` (None if not needed), its inverse, and their condition."""
     xp = namespace(gram)
     if xp is np and not np.isfinite(gram).all():
         raise InputError("The features or y are too large to square; rescale them to below 1e150.")
     scale = xp.sqrt(xp.diag(gram))
     usable = xp.where(scale > 0, scale, 1.0)
-    values, vectors = xp.linalg.eigh(gram / usable / usable[:, None] + xp.diag(scale == 0))
+    balanced = gram / usable / usable[:, None] + xp.diag(scale == 0)
+    if xp is np and len(gram) > _EIGENVALUES_UP_TO:
+        upper, failed = lapack.dpotrf(balanced)
+        # The estimate is in the 1-norm, which overstates the condition number.
+        if (
+            not failed
+            and (inverse_condition := lapack.dpocon(upper, abs(balanced).sum(axis=0).max())[0]) > 1 / _CONDITION_LIMIT
+        ):
+            return None, upper * scale, 1 / inverse_condition
+    values, vectors = xp.linalg.eigh(balanced)
     roots = xp.sqrt(xp.maximum(values, least * xp.finfo(gram.dtype).eps * values[-1]))
     return vectors / roots / usable[:, None], roots[:, None] * vectors.T * scale, (roots[-1] / roots[0]) ** 2
 

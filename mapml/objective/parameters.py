@@ -1,20 +1,23 @@
 """Gathers each parameter's start, prior, region and fixed value from the model, and checks them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from numpyro.distributions import constraints
 
-from mapml.arrays import Array, Params, Tree, as_float, cast, is_traced, namespace, to_host
+from mapml.arrays import Array, Params, Tree, cast, is_traced, namespace, to_host
 from mapml.data import Data, fits_within
 from mapml.errors import InputError, listing, suggestion
 from mapml.model import Model, ReadyFunction, ReadyLikelihood
 from mapml.objective.distributions import is_distribution, typical_value
+from mapml.objective.matching import as_arrays, hold, is_array, per_leaf, prior_at
 from mapml.objective.regions import Region, region
-from mapml.objective.tracing import MissingParameter, call
+from mapml.objective.rows import spread_sample
+from mapml.objective.tracing import MissingParameter
 
+_ROWS_TO_START_FROM = 20_000
 _STEP_INSIDE = 4.0  # in unconstrained units, for a start that sits on a bound
 
 
@@ -27,6 +30,14 @@ class Leaf(NamedTuple):
     constraint: Region
     support: Region
     fixed: Array | None
+
+    @property
+    def region(self) -> Region:
+        return self.constraint & self.support
+
+    @property
+    def is_unbounded(self) -> bool:
+        return self.region.everywhere and self.fixed is None
 
 
 def gather(model: Model, data: Data) -> tuple[Params, list[Leaf]]:
@@ -44,7 +55,7 @@ def gather(model: Model, data: Data) -> tuple[Params, list[Leaf]]:
         for name in names:
             try:
                 # A prior may read its own parameter, for its shape.
-                own = _merged(defaults.get(name), _arrays(f"init[{name!r}]", model.init.get(name)))
+                own = _merged(defaults.get(name), as_arrays(f"init[{name!r}]", model.init.get(name)))
                 prior = prior_at(model.prior.get(name), name, params if own is None else params | {name: own})
             except MissingParameter as error:
                 waiting[name] = error
@@ -56,78 +67,20 @@ def gather(model: Model, data: Data) -> tuple[Params, list[Leaf]]:
     return params, [leaf for name in sorted(params) for leaf in leaves[name]]
 
 
-def is_hierarchical(prior: Tree) -> bool:
-    return any(callable(p) and not is_distribution(p) for p in jax.tree.leaves(prior, is_leaf=is_distribution))
-
-
-def prior_at(prior: Tree, name: str, params: Params) -> Tree:
-    """The prior on `name`, with any `params -> distribution` in it called."""
-
-    def resolve(node: Any) -> Any:
-        if isinstance(node, type):
-            raise InputError(f"prior[{name!r}] is the class {node.__name__}; call it, as in dist.Normal(0, 1).")
-        try:
-            return call(f"prior on {name!r}", node, params) if is_hierarchical(node) else node
-        except InputError:
-            raise
-        except ValueError as error:
-            raise InputError(f"The prior on {name!r} fails at the start: {error} Set another in init.") from error
-
-    return jax.tree.map(resolve, prior, is_leaf=is_distribution)
-
-
-def per_leaf(role: str, spec: Tree, value: Tree, is_entry: Callable[[Any], bool]) -> list[Any]:
-    """An entry, or None, for each leaf of `value`, from one for them all or a matching tree of them."""
-    if spec is None or is_entry(spec):
-        return [spec] * len(jax.tree.leaves(value))
-    if isinstance(spec, Mapping) and isinstance(value, Mapping):
-        for key in spec:
-            if key not in value:
-                raise InputError(f"{role} names {key!r}, but has only {listing(value)}.{suggestion(key, value)}")
-        pairs = [(spec.get(key), value[key]) for key in sorted(value)]
-    else:
-        entries = jax.tree.leaves(spec, is_leaf=is_entry)
-        if isinstance(spec, list | tuple) and isinstance(value, list | tuple) and len(spec) == len(value):
-            pairs = list(zip(spec, value, strict=True))
-        elif type(spec) is type(value) and len(entries) == len(jax.tree.leaves(value)) and all(map(is_entry, entries)):
-            return entries
-        else:
-            raise InputError(f"{role} cannot be {spec!r}: it takes {_EXPECTED[role.split('[')[0]]}.")
-    return [entry for inner, part in pairs for entry in per_leaf(role, inner, part, is_entry)]
-
-
-def priors_per_leaf(prior: Tree, name: str, params: Params) -> list[Any]:
-    return per_leaf(f"prior[{name!r}]", prior_at(prior, name, params), params[name], is_distribution)
-
-
-def complete(model: Model, params: Params) -> Params:
-    """`params` as arrays, with the model's fixed values in place."""
-    if not isinstance(params, Mapping):
-        raise InputError(f"params must be a dict keyed by parameter name, not {type(params).__name__}.")
-    params = {name: _arrays(f"params[{name!r}]", value) for name, value in params.items()}
-    for name, spec in model.fixed.items():
-        spec = _arrays(f"fixed[{name!r}]", spec)
-        values, structure = jax.tree.flatten(params.setdefault(name, spec))
-        fixed = per_leaf(f"fixed[{name!r}]", spec, params[name], _is_array)
-        params[name] = structure.unflatten(map(_hold, values, fixed))
-    return params
-
-
-_EXPECTED = {
-    "prior": "a NumPyro distribution, a callable params -> distribution, or a tree of them like the parameter",
-    "constraints": "a NumPyro constraint, such as dist.constraints.positive, or a tree of them",
-    "init": "numbers shaped like the parameter",
-    "fixed": "numbers shaped like the parameter",
-}
+def some_targets(data: Data) -> tuple[Array, Array | None]:
+    """Enough of y, with its weights, to tell its size and spread."""
+    if data.weights is not None or len(data.y) <= _ROWS_TO_START_FROM:
+        return data.y, data.weights
+    return data.y[spread_sample(len(data.y), _ROWS_TO_START_FROM)], None
 
 
 def _ready_starts(model: Model, data: Data) -> Params:
     function, likelihood = model.function, model.likelihood
-    starts = likelihood.init(data.y, data.weights) if isinstance(likelihood, ReadyLikelihood) else {}
+    starts = likelihood.init(*some_targets(data)) if isinstance(likelihood, ReadyLikelihood) else {}
     if not isinstance(function, ReadyFunction):
         return starts
     if isinstance(likelihood, ReadyLikelihood):
-        baseline = likelihood.baseline(data.y, data.weights)
+        baseline = likelihood.baseline(*some_targets(data))
     else:
         baseline = np.zeros(_output_shape(model, data))
     if baseline.ndim > 1:
@@ -143,7 +96,7 @@ def _output_shape(model: Model, data: Data) -> tuple[int, ...]:
 
 
 def _parameter(model: Model, name: str, default: Tree, prior: Tree) -> tuple[Tree, list[Leaf]]:
-    given, fixed = (_arrays(f"{role}[{name!r}]", getattr(model, role).get(name)) for role in ("init", "fixed"))
+    given, fixed = (as_arrays(f"{role}[{name!r}]", getattr(model, role).get(name)) for role in ("init", "fixed"))
     if default is None and given is None:
         template = jax.tree.map(_unknown_like, prior if fixed is None else fixed, is_leaf=is_distribution)
     else:
@@ -152,10 +105,10 @@ def _parameter(model: Model, name: str, default: Tree, prior: Tree) -> tuple[Tre
     constraint = model.constraints.get(name)
     entries = zip(
         paths,
-        per_leaf(f"init[{name!r}]", given, template, _is_array),
+        per_leaf(f"init[{name!r}]", given, template, is_array),
         per_leaf(f"prior[{name!r}]", prior, template, is_distribution),
         per_leaf(f"constraints[{name!r}]", constraint, template, lambda c: isinstance(c, constraints.Constraint)),
-        per_leaf(f"fixed[{name!r}]", fixed, template, _is_array),
+        per_leaf(f"fixed[{name!r}]", fixed, template, is_array),
         strict=True,
     )
     is_scale = default is not None and name in ("sigma", "df") and isinstance(model.likelihood, ReadyLikelihood)
@@ -190,12 +143,12 @@ def _leaf(
         _check_fixed(label, fixed, place)
     if given is not None:
         start = cast(xp.broadcast_to(given, shape))
-        outside = not is_traced(start, place) and _is_outside(_hold(start, fixed), place)
+        outside = not is_traced(start, place) and _is_outside(hold(start, fixed), place)
         if outside or not (is_traced(start) or np.isfinite(start).all()):
             raise InputError(f"init gives {label!r} the start {given}, which is outside {_describe(place)}.")
     else:
         start = cast(default)
-    return Leaf(path, _hold(_inside(start, place, prior, given is not None), fixed), prior, constraint, support, fixed)
+    return Leaf(path, hold(_inside(start, place, prior, given is not None), fixed), prior, constraint, support, fixed)
 
 
 def _inside(start: Array, place: Region, prior: Any, given: bool) -> Array:
@@ -242,13 +195,6 @@ def _describe(place: Region) -> str:
     return f"its range [{lower}, {upper}]" if place.joint is None else f"its constraint {place.joint}"
 
 
-def _hold(value: Array, fixed: Array | None) -> Array:
-    if fixed is None:
-        return value
-    xp = namespace(value, fixed)
-    return xp.where(xp.isnan(fixed), value, fixed)
-
-
 def _unknown_like(entry: Any) -> np.ndarray:
     return np.full(entry.shape() if is_distribution(entry) else np.shape(entry), np.nan)
 
@@ -258,23 +204,6 @@ def _merged(default: Tree, given: Tree) -> Tree:
     if isinstance(default, Mapping) and isinstance(given, Mapping):
         return given | {key: _merged(value, given.get(key)) for key, value in default.items()}  # type: ignore[operator]
     return given if default is None else default
-
-
-def _arrays(role: str, tree: Tree) -> Tree:
-    """Numbers as arrays. A list of plain numbers is one array; any other container is a tree."""
-
-    def is_one_array(node: Any) -> bool:
-        nested = isinstance(node, list | tuple) and len(node) > 0
-        return nested and all(isinstance(item, int | float | np.number) or is_one_array(item) for item in node)
-
-    try:
-        return jax.tree.map(lambda leaf: cast(as_float(leaf)), tree, is_leaf=is_one_array)
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{role} must be numbers, not {tree!r}.") from error
-
-
-def _is_array(node: Any) -> bool:
-    return hasattr(node, "dtype")
 
 
 def _key(entry: Any) -> Any:

@@ -48,7 +48,7 @@ class Parts:
     def function_reads(self) -> set[str]:
         if self.function is not None:
             return self.function.reads()
-        intercept = ["intercept"] if self.model.function.intercept else []  # type: ignore[attr-defined]
+        intercept = ["intercept"] if has_intercept(self.model) else []
         return {*(path[0] for path in linear_terms(self.model) or ()), *intercept}
 
     def likelihood_reads(self) -> set[str]:
@@ -116,6 +116,10 @@ class Parts:
 
 def linear_terms(model: Model) -> dict[tuple[str, ...], Any] | None:
     return model.function.linear_terms() if isinstance(model.function, ReadyFunction) else None
+
+
+def has_intercept(model: Model) -> bool:
+    return isinstance(model.function, ReadyFunction) and model.function.intercept
 
 
 def examine(model: Model, params: Params, data: Data, rows: int) -> Parts:

@@ -13,13 +13,13 @@ from mapml.arrays import Array, cast, host_random, precision
 from mapml.data import check_count
 from mapml.errors import FitWarning, InputError, listing
 from mapml.estimation import messages, uncertainty
-from mapml.estimation.fitting import search_modes
+from mapml.estimation.modes import Options, find_mode
 from mapml.estimation.search import Outcome
 from mapml.model import Model
 from mapml.objective.density import Objective
 from mapml.objective.distributions import is_kinked, unwrapped
 from mapml.objective.layout import DENSE_UP_TO
-from mapml.objective.parameters import is_hierarchical
+from mapml.objective.matching import is_hierarchical
 from mapml.objective.problem import Problem
 from mapml.posterior.diagnostics import pareto_k
 from mapml.posterior.frame import Frame, at_mode, posterior_problem, read_out
@@ -58,7 +58,7 @@ def fit_laplace(
     with precision(dtype):
         random, problem = host_random(key), posterior_problem(model, x, y, weights)
         _check_suitable(problem)
-        attempt = search_modes(problem, progress)[0]
+        attempt = find_mode(problem, Options(progress))[0]
         mode, converged = attempt.outcome, bool(attempt.outcome.status <= Status.EXACT_FIT)
         frame = at_mode(problem, mode)
         positions = _standard_normal(draws, frame.dimensions, random)

@@ -7,7 +7,7 @@ import numpy as np
 from mapml.arrays import Array, cast
 from mapml.errors import listing
 from mapml.estimation import dense, large, uncertainty
-from mapml.estimation.fitting import search_modes
+from mapml.estimation.modes import Options, find_mode
 from mapml.estimation.search import Outcome, Search
 from mapml.estimation.starts import around_start
 from mapml.objective.curvature import Order
@@ -33,7 +33,7 @@ class Launch(NamedTuple):
 
 
 def find_launch(problem: Problem, chains: int, random: np.random.Generator, progress: bool | None) -> Launch:
-    mode = search_modes(problem, progress, max_steps=_STEPS_TO_MODE)[0].outcome
+    mode = find_mode(problem, Options(progress, max_steps=_STEPS_TO_MODE))[0].outcome
     modes = _weighty_modes(problem, mode, random) if mode.status == Status.CONVERGED and mode.axes is not None else []
     frame = at_mode(problem, modes[0]) if modes else _rough_frame(problem, mode)
     positions = (_DISPERSION if len(modes) == 1 else 1) * random.normal(size=(chains, frame.dimensions))

@@ -21,6 +21,7 @@ from mapml.results.form import flatten, unflatten
 from mapml.results.posterior import Posterior
 
 _DIVERGENT_SHARE = 0.0025
+_CURABLE_SHARE = 0.01
 
 
 def sample_posterior(
@@ -66,6 +67,11 @@ def sample_posterior(
                 tuned = warm_up(runner, launch.frame, launch.is_laplace, launch.ceiling, warmup)
         with progress_bar(progress, "sampling", "draws", chains * draws) as runner.advance:
             made = runner.run(tuned, draws)
+        if warmup is None and not launch.improper and _DIVERGENT_SHARE / 2 < made.diverged.mean() < _CURABLE_SHARE:
+            # A few divergences mean only that the steps are too long for some corner, so those draws become warm-up.
+            runner.step /= 2
+            with progress_bar(progress, "sampling with shorter steps", "draws", chains * draws) as runner.advance:
+                made = runner.run(tuned, draws)
         params, form = read_out(problem, tuned.frame.vector(made.position))
         measured, divergences = mixing(flatten(params, 2)), int(made.diverged.sum())
         fault = launch.improper or _fault(problem, measured, divergences, chains, draws)

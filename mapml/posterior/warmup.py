@@ -46,7 +46,9 @@ def warm_up(chains: Chains, frame: Frame, at_mode: bool, ceiling: float, budget:
 
 
 def _misfit(positions: Array, gradients: Array) -> float:
-    return float(np.mean((gradients - positions) ** 2))
+    """The mean over the axes, unless one is much worse: a single heavy tail is enough to trap a rotation."""
+    by_axis = ((gradients - positions) ** 2).reshape(-1, positions.shape[-1]).mean(axis=0)
+    return float(max(by_axis.mean(), by_axis.max() / 2))
 
 
 def _refit(frame: Frame, current: Array, made: Transitions) -> tuple[Frame, Array, float, float]:

@@ -40,7 +40,10 @@ def predict(result: Result, x: Any, noise: bool = True) -> "Prediction":
     with precision():
         x, (params, affine) = inputs(form.model, x), cast(result.parameter_sets())
         one = jax.tree.map(lambda values: values[0], params)
-        features = None if form.affine is None else cast(form.affine.centred_features(x))
+        features = None
+        if form.affine is not None:
+            features, slopes = cast(form.affine.inputs(x, affine[0]))
+            affine = slopes, affine[1]
         rows = row_count(x)
         parts = trace_parts(form.model, one, x, rows)
         x = None if parts.x is None else convert(x, parts.x)

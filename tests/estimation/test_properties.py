@@ -131,3 +131,17 @@ def test_a_narrow_peak_that_a_sample_would_miss():
     fit = fit_ml(Model(peak, likelihoods.gaussian(), init={"b": [3, 70_000, 3]}), x, y)
     assert fit.converged
     assert_allclose(abs(fit.params["b"]), [5, 70_001, 2], atol=0.03)
+
+
+@pytest.mark.parametrize("columns", [3, 90])
+@pytest.mark.parametrize("closeness", [1, 1e-7])
+def test_ridge_by_its_closed_form_or_refined(columns, closeness):
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(300, columns)), random.normal(size=300)
+    x[:, 1] = x[:, 0] + closeness * x[:, 1]
+    fit = fit_map(Model(functions.linear(False), likelihoods.gaussian(1), {"coef": dist.Normal(0, 1e7)}), x, y)
+    inverse = np.linalg.pinv(np.vstack([x, 1e-7 * np.eye(columns)]))
+    assert (fit.steps == 1) == (closeness == 1)
+    assert_allclose(fit.params["coef"], inverse[:, :300] @ y, rtol=1e-13 / closeness, atol=1e-13 / closeness)
+    assert_allclose(fit.std_errors["coef"], np.linalg.norm(inverse, axis=1), rtol=1e-13 / closeness)
+    assert_allclose(fit.log_likelihood, -np.sum((y - x @ fit.params["coef"]) ** 2) / 2 - 150 * np.log(2 * np.pi))

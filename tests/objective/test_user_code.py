@@ -30,6 +30,12 @@ def test_a_root_or_power_of_a_zero_row(function, truth):
     assert_allclose(fit.params["b"], truth, rtol=1e-5)
 
 
+def test_a_where_that_hides_a_nan():
+    function = lambda p, x: jnp.where(x > 0, jnp.log(p["a"] * x), 0)  # noqa: E731
+    fit = fit_ml(Model(function, likelihoods.gaussian(), init={"a": 1}), X, Y)
+    assert_allclose(np.log(fit.params["a"]), np.mean(Y[1:] - np.log(X[1:])), rtol=1e-6)
+
+
 def test_an_ode_solver_as_the_function():
     y = 4 * np.exp(-0.6 * X) + 0.01 * (-1) ** X
     model = Model(lambda p, t: p["a"] * jnp.exp(-p["k"] * t), likelihoods.gaussian(), init={"a": 3, "k": 1})

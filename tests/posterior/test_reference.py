@@ -27,6 +27,11 @@ def test_posteriordb(name):
         assert_allclose(draws.std(), expected["sd"], rtol=0.1, err_msg=entry)
 
 
+def test_a_few_divergences_are_cured_whatever_the_key():
+    model, x, y, _ = posteriordb.load(reference("posteriordb/eight_schools-eight_schools_noncentered"))
+    assert all(sample_posterior(model, x, y, key=key).converged for key in range(20))
+
+
 def test_fifteen_rows_of_electricity_demand():
     data = pd.read_csv(reference("electricity/pittsburgh_all_year.csv"))
     train, test = data[:1401:100], data[data.date >= "2015"]
