@@ -63,7 +63,11 @@ def test_an_example_on_the_users_own_file(run_example, tmp_path, capsys):
     path.write_text(text)
     run_example("electricity_demand", path, *columns)
     assert "20 rows" in capsys.readouterr().out
-    for broken, cause in [(text.replace(",", ";"), "comma-separated"), (text + "20,n/a\n", "data row 21")]:
+    for broken, cause in [
+        (text.replace(",", ";"), "comma-separated"),
+        (text + "20,n/a\n", "nothing in data row 21"),
+        (text + "190,36100\n", "total"),
+    ]:
         path.write_text(broken)
         with pytest.raises(SystemExit, match=cause):
             run_example("electricity_demand", path, *columns)

@@ -19,7 +19,7 @@ from mapml.objective.tracing import convert
 
 DENSE_UP_TO = 1000  # parameters; above it no Hessian is formed
 _CELLS_PER_BLOCK = 1 << 19
-_MOST_ROWS_PER_BLOCK = 1 << 15
+_MOST_ROWS_PER_BLOCK = 1 << 13  # so that narrow rows stay in one core's cache
 _MOST_JACOBIAN_CELLS = 1 << 28
 _SAMPLE_ROWS_PER_PARAMETER = 160
 
@@ -55,12 +55,13 @@ def _in_blocks(parts: Parts, space: Space, data: Data, table: Array | None, cent
     columns = Block(None if parts.x is None else convert(data.x, parts.x), table, *cast((data.y, data.weights)))
     cells = _cells_per_row(parts, space, table)
     block = max(64, min(_MOST_ROWS_PER_BLOCK, 1 << int(math.log2(max(_CELLS_PER_BLOCK / cells, 1)))))
+    is_small = count <= max(block, min(_CELLS_PER_BLOCK / cells, linear.POLISH_UP_TO_ROWS))
     if under_trace():
         return Layout(parts, space, lay_out(columns, count, centre), None)
-    if count <= block and parts.is_ready:
+    if is_small and parts.is_ready:
         size = padded_count(count)
         return Layout(parts, space, lay_out(padded(columns, size), size, centre), None)
-    if count <= block or not parts.is_rowwise():
+    if is_small or not parts.is_rowwise():
         if space.size <= DENSE_UP_TO and count * cells > _MOST_JACOBIAN_CELLS:
             raise InputError(
                 f"The derivatives of {count:,} rows by {space.size:,} parameters need {count * cells * 8e-9:.1f} GB "
