@@ -36,7 +36,9 @@ def arrange(parts: Parts, space: Space, data: Data, table: Array | None) -> Layo
     if table is None or space.design is None:
         return _in_blocks(parts, space, data, None, None)
     centre, width = space.design.centre, table.shape[1] + data.y[0].size
-    compressed = type(parts.likelihood) is likelihoods.Gaussian and width < min(len(table), 2 * DENSE_UP_TO)
+    # A handful of rows is no dearer than its summary, and Newton steps on the rows themselves keep more digits.
+    is_worthwhile = len(table) > max(width, padded_count(1)) and width < 2 * DENSE_UP_TO
+    compressed = is_worthwhile and type(parts.likelihood) is likelihoods.Gaussian
     if compressed:
         (table, y, weights), centre = linear.compress(table, centre, data.y, data.weights), 0 * centre
     if space.size <= DENSE_UP_TO:

@@ -83,7 +83,7 @@ def sample_posterior(
         "NUTS",
         converged=not fault,
         message=fault
-        or "Converged." + f" {divergences} of the transitions diverged, too few to matter much." * bool(divergences),
+        or ("Converged." if not divergences else f"Converged, though {divergences} transitions diverged."),
         undetermined=launch.undetermined,
         divergences=divergences,
         gradients_per_draw=float(made.gradients.mean()),
