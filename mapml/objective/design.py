@@ -22,6 +22,7 @@ _CONDITION_LIMIT = 1e5
 _CONDITION_LIMIT_LARGE = 1e9
 _EIGENVALUES_UP_TO = 64  # columns; beyond it a Cholesky factor is tried first, being ten times quicker
 POLISH_UP_TO_ROWS = 50_000
+_TOO_LARGE = "The features or y are too large to square; rescale them to below 1e150."
 
 
 @record
@@ -109,6 +110,8 @@ def middle(table: Array, weights: Array | None) -> Array:
     """Near the mean of the rows that count, and exactly the value of a constant column."""
     picked = spread_sample(len(table), 2048)
     sample, xp = as_float(table[picked]), namespace(table, weights)
+    if xp is np and np.any(abs(sample) > 1e150):
+        raise InputError(_TOO_LARGE)
     counts = np.ones(len(picked)) if weights is None else weights[picked] + 1e-30
     return sample[0] + xp.average(sample - sample[0], axis=0, weights=counts)
 
@@ -168,7 +171,7 @@ def _whitening(gram: Array, least: float = 100.0) -> tuple[Array, Array, Array]:
     """A matrix that whitens the columns behind `gram` (None if not needed), its inverse, and their condition."""
     xp = namespace(gram)
     if xp is np and not np.isfinite(gram).all():
-        raise InputError("The features or y are too large to square; rescale them to below 1e150.")
+        raise InputError(_TOO_LARGE)
     scale = xp.sqrt(xp.diag(gram))
     usable = xp.where(scale > 0, scale, 1.0)
     balanced = gram / usable / usable[:, None] + xp.diag(scale == 0)
