@@ -38,7 +38,8 @@ def judge(
     runaway = xp.asarray(False)
     if may_hold(weak):
         runaway = _runs_along_weak_axes(search, point, free, axes * weak)
-    falling = falls_to_bound(problem, point.params) & ~arrived
+    # A funnel away from zero seems to end where its scale meets the rounding of the values that it pulls together.
+    falling = falls_to_bound(problem, point.params) & free & (~arrived | (point.rounding > 1e-3))
     status = first_that_holds(
         (collapsed & ~residuals_vanish(point.report), Status.NO_OPTIMUM),
         (falling.any() | (runaway & weak.any()), Status.NO_OPTIMUM),
@@ -76,7 +77,7 @@ def on_bounds(problem: Problem, point: Point) -> Array:
     their gain vanishes.
     """
     xp, step = namespace(point, problem.edges), point.newton_step
-    settled = point.decrement < xp.maximum(epsilon() ** 0.6, 4 * point.rounding**2)
+    settled = point.decrement < xp.clip(4 * point.rounding**2, epsilon() ** 0.6, 1e-4)
     heading = xp.where((step < -0.2) & (problem.edges > 0), -1, (step > 0.2) & (problem.edges > 1))
     return heading * (settled & problem.free & ~has_collapsed(problem, point.report, point.rounding))
 

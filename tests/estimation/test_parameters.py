@@ -129,3 +129,9 @@ def test_a_support_that_depends_on_another_parameter():
 def test_a_funnel_has_no_mode():
     model = Model(functions.linear(), likelihoods.gaussian(30), HIERARCHY | {"tau": dist.HalfNormal(1)})
     failing(fit_map, Status.NO_OPTIMUM, "tau collapses", model, WIDE_X, WIDE_Y)
+
+
+def test_a_funnel_away_from_zero_has_no_mode():
+    prior = {"coef": lambda p: dist.Normal(p["mean"], p["tau"]), "mean": dist.Normal(50, 20), "tau": dist.HalfNormal(1)}
+    model = Model(functions.linear(), likelihoods.gaussian(30), prior)
+    failing(fit_map, Status.NO_OPTIMUM, "tau collapses", model, WIDE_X, WIDE_Y + 50 * WIDE_X.sum(axis=1))
