@@ -39,7 +39,8 @@ def judge(
     if may_hold(weak):
         runaway = _runs_along_weak_axes(search, point, free, axes * weak)
     # A funnel away from zero seems to end where its scale meets the rounding of the values that it pulls together.
-    falling = falls_to_bound(problem, point.params) & free & (~arrived | (point.rounding > 1e-3))
+    at_rounding = (point.rounding > 1e-3) & ~problem.is_noise
+    falling = falls_to_bound(problem, point.params) & free & (~arrived | at_rounding)
     status = first_that_holds(
         (collapsed & ~residuals_vanish(point.report), Status.NO_OPTIMUM),
         (falling.any() | (runaway & weak.any()), Status.NO_OPTIMUM),
