@@ -13,8 +13,19 @@ from support import ROOT
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LAYERS = [
     *["errors", "metrics", "status", "arrays", "threads", "progress", "model", "data", "labels", "results"],
-    *["likelihoods", "functions", "objective", "solvers", "estimation", "densities", "prediction", "posterior"],
-    *["selection", "plots"],
+    *[
+        "mixtures",
+        "likelihoods",
+        "networks",
+        "functions",
+        "objective",
+        "solvers",
+        "estimation",
+        "densities",
+        "prediction",
+        "posterior",
+    ],
+    *["neighbors", "selection", "plots"],
 ]
 EXAMPLES = {
     "compare_estimators": r"test log density +-\S+e\+0\d +-4\.\d+ +-4\.\d+ +-4\.\d+",

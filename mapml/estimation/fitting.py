@@ -1,19 +1,19 @@
 """`fit_ml` and `fit_map`."""
 
+import dataclasses
 import warnings
 from typing import Any
 
-import numpy as np
 import optax
 
-from mapml.arrays import namespace, precision, under_trace
+from mapml.arrays import precision, under_trace
 from mapml.data import prepare
 from mapml.errors import FitWarning
-from mapml.estimation import messages, uncertainty
+from mapml.estimation import messages
+from mapml.estimation.assembly import assemble
 from mapml.estimation.modes import MAX_STEPS, Options, find_mode
 from mapml.model import Model
-from mapml.objective.naming import form_of
-from mapml.objective.problem import pose
+from mapml.objective.problem import Problem, pose
 from mapml.results.fit import Fit
 from mapml.status import Status
 
@@ -92,32 +92,22 @@ def fit_map(
 
 
 def _fit(model: Model, data: tuple[Any, ...], options: Options, dtype: Any, std_errors: bool, with_prior: bool) -> Fit:
-    own_optimizer = options.optimizer is not None
     with precision(dtype):
-        problem = pose(*prepare(model, *data), with_prior=with_prior, plain=own_optimizer)
-        (outcome, steps, history), agreeing = find_mode(problem, options)
-        found = uncertainty.estimates(problem, outcome)
-        errors = None if outcome.axes is None else uncertainty.uncertainty(problem, outcome, found)
-        status, note, warn = outcome.status, None, False
-        if not under_trace():
-            status, steps = Status(int(status)), int(steps)
-            note, warn = messages.describe(problem, outcome, steps, errors and errors.undetermined, own_optimizer)
-            if agreeing <= options.restarts:
-                note += f" The starts disagreed: {agreeing} of {options.restarts + 1} reached this, the best found."
-        fit = Fit(
-            params=found.params,
-            covariance=errors.covariance if errors is not None and std_errors else None,
-            log_likelihood=outcome.report.sums.wall / 4 - outcome.value - found.log_prior,
-            log_prior=found.log_prior,
-            steps=steps,
-            status=status,
-            dof=namespace(found).asarray(np.inf) if errors is None else errors.dof,
-            bounds=(found.lower, found.upper),
-            form=form_of(problem, found.affine),
-            method="MAP" if with_prior else "ML",
-            note=note,
-            history=history,
-        )
+        own_optimizer = options.optimizer is not None
+        problem = pose(*prepare(model, *data), with_prior=with_prior, plain=own_optimizer, boxed=not own_optimizer)
+        fit, warn = fit_problem(problem, options, std_errors)
     if warn:
         warnings.warn(fit.message, FitWarning, stacklevel=3)
     return fit
+
+
+def fit_problem(problem: Problem, options: Options, std_errors: bool) -> tuple[Fit, bool]:
+    """The fit, and whether it calls for a warning."""
+    (outcome, steps, history), agreeing = find_mode(problem, options)
+    fit, undetermined = assemble(problem, outcome, steps, std_errors)
+    if under_trace():
+        return fit, False
+    note, warn = messages.describe(problem, outcome, int(steps), undetermined, options.optimizer is not None)
+    if agreeing <= options.restarts:
+        note += f" The starts disagreed: {agreeing} of {options.restarts + 1} reached this, the best found."
+    return dataclasses.replace(fit, status=Status(int(fit.status)), steps=int(steps), note=note, history=history), warn

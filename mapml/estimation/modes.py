@@ -11,10 +11,10 @@ import optax
 from mapml.arrays import Array, under_trace
 from mapml.data import check_count
 from mapml.errors import InputError
-from mapml.estimation import dense, given, large, messages
+from mapml.estimation import dense, given, messages
+from mapml.estimation.methods import solver_for
 from mapml.estimation.search import Search
 from mapml.estimation.starts import Attempt, best_attempt
-from mapml.objective.layout import DENSE_UP_TO
 from mapml.objective.problem import Problem
 from mapml.progress import progress_bar
 from mapml.status import Status
@@ -45,7 +45,7 @@ class Options:
 
 def find_mode(problem: Problem, options: Options) -> tuple[Attempt, Array]:
     """The best attempt, and how many starts agreed with it."""
-    solve: Any = dense.solve if problem.space.size <= DENSE_UP_TO else large.solve
+    solve: Any = solver_for(problem)
     if options.optimizer is not None:
         solve = functools.partial(given.solve, options.optimizer)
     with progress_bar(options.progress, "fitting", "steps") as advance:

@@ -85,12 +85,12 @@ class Problem:
         return dataclasses.replace(self, objective=dataclasses.replace(self.objective, rows=self.sample), sample=None)
 
 
-def pose(model: Model, data: Data, *, with_prior: bool, plain: bool = False) -> Problem:
+def pose(model: Model, data: Data, *, with_prior: bool, plain: bool = False, boxed: bool = False) -> Problem:
     """The problem of fitting a bound model. With `plain`, only constraints change the user's coordinates."""
     params, leaves = gather(model, data)
     parts = examine(model, params, data, len(data.y))
     if not is_traced(data) and data.weights is not None and not data.weights.all() and parts.is_rowwise():
-        return pose(model, take(data, data.weights > 0), with_prior=with_prior, plain=plain)
+        return pose(model, take(data, data.weights > 0), with_prior=with_prior, plain=plain, boxed=boxed)
     if parts.function is not None:
         check_indices(parts.function, params, convert(data.x, parts.x))
     priors = prior_groups(model, params, leaves)

@@ -1,0 +1,15 @@
+"""Which of the library's own solvers suits a problem."""
+
+from collections.abc import Callable
+
+from mapml.arrays import Array
+from mapml.estimation import dense, large
+from mapml.estimation.search import Outcome, Search
+from mapml.objective.layout import DENSE_UP_TO
+from mapml.objective.problem import Problem
+
+Solver = Callable[[Search, Array, float | None], Outcome]
+
+
+def solver_for(problem: Problem) -> Solver:
+    return dense.solve if problem.space.size <= DENSE_UP_TO else large.solve
