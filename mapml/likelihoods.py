@@ -14,7 +14,7 @@ from mapml.data import check_target_shape, fits_within, numbers, place
 from mapml.errors import InputError, listing
 from mapml.model import ReadyLikelihood
 
-__all__ = ["bernoulli", "categorical", "gaussian", "poisson", "student_t"]
+__all__ = ["bernoulli", "categorical", "gaussian", "heteroscedastic", "laplace", "poisson", "student_t"]
 
 
 def gaussian(sigma: Any = None) -> "Gaussian":
@@ -25,6 +25,16 @@ def gaussian(sigma: Any = None) -> "Gaussian":
 def student_t(df: Any = 4, sigma: Any = None) -> "StudentT":
     """Heavy-tailed noise, which outliers barely move. `sigma` and `df` are estimated where they are None."""
     return StudentT(_positive("sigma", sigma), _positive("df", df))
+
+
+def laplace(sigma: Any = None) -> "Laplace":
+    """Double-exponential noise: least absolute deviations. `sigma` is the mean absolute error, estimated if None."""
+    return Laplace(_positive("sigma", sigma))
+
+
+def heteroscedastic() -> "Heteroscedastic":
+    """Normal noise that varies with the input. A row of outputs is the means, then the logs of the deviations."""
+    return Heteroscedastic()
 
 
 def bernoulli(classes: Any = None) -> "Bernoulli":
@@ -73,17 +83,19 @@ class LocationScale(OneOutputPerTarget):
         return ("sigma",) if self.sigma is None else ()
 
     def init(self, y: Array, weights: Array | None) -> Params:
-        if self.sigma is not None:
-            return {}
-        xp, mean = namespace(y, weights), _mean(y, weights)
-        spread = xp.sqrt(_mean((y - mean) ** 2, weights))
-        return {"sigma": xp.where(spread > 0, spread, xp.where(mean != 0, xp.abs(mean), 1.0))}
+        return {"sigma": _spread(y, weights)} if self.sigma is None else {}
 
 
 @record
 class Gaussian(LocationScale):
     def __call__(self, params: Params, outputs: Array, x: Tree) -> dist.Distribution:
         return dist.Normal(outputs, self.scale(params), validate_args=False)
+
+
+@record
+class Laplace(LocationScale):
+    def __call__(self, params: Params, outputs: Array, x: Tree) -> dist.Distribution:
+        return dist.Laplace(outputs, self.scale(params), validate_args=False)
 
 
 @record
@@ -99,6 +111,30 @@ class StudentT(LocationScale):
 
     def init(self, y: Array, weights: Array | None) -> Params:
         return super().init(y, weights) | ({"df": np.full(y.shape[1:], 4.0)} if self.df is None else {})
+
+
+@record
+class Heteroscedastic(ReadyLikelihood):
+    target_shape: tuple[int, ...] = static(default=())
+
+    def __call__(self, params: Params, outputs: Array, x: Tree) -> dist.Distribution:
+        mean, log_sd = jnp.split(outputs, 2, axis=-1) if self.target_shape else (outputs[..., 0], outputs[..., 1])
+        return dist.Normal(mean, jnp.exp(log_sd), validate_args=False)
+
+    def bind(self, y: Array) -> Self:
+        return replace(self, target_shape=y.shape[1:])
+
+    def baseline(self, y: Array, weights: Array | None) -> Array:
+        xp = namespace(y, weights)
+        return xp.hstack([_mean(y, weights), xp.log(_spread(y, weights))])
+
+    def check_outputs(self, outputs: Tree, y_shape: tuple[int, ...]) -> None:
+        shape, wanted = _shape_of(outputs), ((*y_shape[:-1], 2 * y_shape[-1]) if y_shape[1:] else (*y_shape, 2))
+        if shape[-1:] != wanted[-1:] or not fits_within(shape, wanted):
+            raise InputError(
+                f"The function's outputs have shape {shape}, but heteroscedastic needs {wanted}: the means, then "
+                "the logs of the standard deviations. Join them with jnp.column_stack."
+            )
 
 
 class LogRatePoisson(dist.Poisson):
@@ -224,6 +260,13 @@ def _shape_of(outputs: Tree) -> tuple[int, ...]:
 
 def _mean(y: Array, weights: Array | None) -> Array:
     return namespace(y, weights).average(y, axis=0, weights=weights)
+
+
+def _spread(y: Array, weights: Array | None) -> Array:
+    """The standard deviation, or else some positive number of the size of y."""
+    xp, mean = namespace(y, weights), _mean(y, weights)
+    spread = xp.sqrt(_mean((y - mean) ** 2, weights))
+    return xp.where(spread > 0, spread, xp.where(mean != 0, xp.abs(mean), 1.0))
 
 
 def _positive(name: str, value: Any) -> Array | None:

@@ -39,8 +39,13 @@ def _by_thread(runs: list[slice], function: Callable[[list[slice]], Any]) -> lis
         return [function(runs)]
     shares = [runs[len(runs) * i // workers : len(runs) * (i + 1) // workers] for i in range(workers)]
     # BLAS splits the product of a tall, narrow block badly, so each thread takes whole blocks instead.
-    with _libraries().limit(limits=1, user_api="blas"), ThreadPoolExecutor(workers) as pool:
+    with serial_blas(), ThreadPoolExecutor(workers) as pool:
         return list(pool.map(np.errstate(all="ignore")(function), shares))
+
+
+def serial_blas() -> Any:
+    """A context for many small products, which BLAS's threads only slow down."""
+    return _libraries().limit(limits=1, user_api="blas")
 
 
 @functools.cache

@@ -9,7 +9,7 @@ from mapml.data import place
 from mapml.errors import InputError, listing
 from mapml.estimation import diagnosis
 from mapml.estimation.search import Outcome
-from mapml.objective.distributions import is_kinked, log_density, unwrapped
+from mapml.objective.distributions import log_density, unwrapped
 from mapml.objective.naming import coordinate_names, entry_names
 from mapml.objective.parts import examine
 from mapml.objective.problem import Problem
@@ -31,9 +31,9 @@ def describe(
                 "Converged, but the errors are infinite: weights are counts of rows, and these sum to no more than "
                 "the number of parameters. Scale them to sum to the number of rows."
             ), True
-        pinned = coordinate_names(problem, outcome.pinned)
-        text = f"Converged, with {listing(pinned)} on a bound." if pinned else "Converged."
-        return text, False
+        pinned = coordinate_names(problem, (outcome.pinned != 0) | outcome.held)
+        corner = "a kink of the prior or a bound" if problem.kinks.slots else "a bound"
+        return f"Converged, with {listing(pinned)} on {corner}." if pinned else "Converged.", False
     if status == Status.EXACT_FIT:
         if diagnosis.spare_targets(problem, problem.free, outcome.weak) > 0:
             return "Converged: the residuals vanish, to rounding.", False
@@ -131,9 +131,6 @@ def _unfinished(problem: Problem, outcome: Outcome, steps: int, own_optimizer: b
         return f"Out of steps after {steps}{gap}. Raise max_steps, or {remedy}."
     if own_optimizer:
         return f"The optimizer stopped improving{gap}. Lower or decay its learning rate, or leave optimizer out."
-    kinked = [s.label for s, p in zip(problem.space.slots, problem.priors, strict=True) if is_kinked(p)]
-    if kinked and problem.with_prior:
-        return f"Stalled at the kink of the Laplace prior on {listing(kinked)}{gap}. Use a smooth prior."
     if outcome.weak.any() and outcome.gap <= diagnosis.CERTIFIED:
         return "Stalled at a saddle point, not an optimum. Set another start in init, or use restarts."
     return (

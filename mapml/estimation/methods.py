@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from mapml.arrays import Array
-from mapml.estimation import dense, large
+from mapml.estimation import corners, dense, large
 from mapml.estimation.search import Outcome, Search
 from mapml.objective.layout import DENSE_UP_TO
 from mapml.objective.problem import Problem
@@ -12,4 +12,6 @@ Solver = Callable[[Search, Array, float | None], Outcome]
 
 
 def solver_for(problem: Problem) -> Solver:
+    if problem.has_corners:
+        return corners.solve
     return dense.solve if problem.space.size <= DENSE_UP_TO else large.solve

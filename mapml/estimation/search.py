@@ -1,7 +1,8 @@
 """Runs solvers on a problem, within one budget of steps."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import jax
@@ -33,6 +34,12 @@ class Outcome(NamedTuple):
     weak: Array  # axes along which the curvature is absent or cannot be trusted
     suspects: Array  # coordinates that a message should name
     pinned: Array  # -1 or 1 for a coordinate that sits on the bound in that direction, else 0
+    held: Array = np.False_  # coordinates that sit on a kink, or on a bound of their box
+
+    @classmethod
+    def without_axes(cls, vector: Array, value: Array, report: Report, status: Array, gap: Array) -> "Outcome":
+        none = np.zeros(len(vector), bool)
+        return cls(vector, value, report, status, gap, None, None, np.zeros(0, bool), none, 0 * none)
 
 
 @dataclasses.dataclass
@@ -48,6 +55,23 @@ class Search:
     @property
     def exhausted(self) -> Array:
         return self.steps >= self.limit
+
+    def beside(self, problem: Problem) -> "Search":
+        """For looks at a variant of the problem, which cost no steps."""
+        return Search(problem, self.limit)
+
+    @contextmanager
+    def on(self, problem: Problem) -> Iterator["Search"]:
+        """For steps on a variant of the problem, out of the same budget."""
+        inner = dataclasses.replace(self, problem=problem)
+        yield inner
+        self.steps = inner.steps
+
+    def record(self, value: float) -> None:
+        """Count a step that was taken outside the compiled loop."""
+        self.steps += 1
+        self.advance(1)
+        self.history.append(np.array([value]))
 
     def complete(self, leg: Callable[..., loop.Run], run: loop.Run, tolerance: Array, most: Array) -> loop.Run:
         tolerance, xp = cast(tolerance), namespace(self.steps, most)

@@ -52,7 +52,7 @@ def uncertainty(problem: Problem, outcome: Outcome, found: Estimates) -> Uncerta
     moves = (spread != 0).any(axis=1)
     free = problem.space.free_entries()
     values = xp.concatenate([leaf.reshape(-1) for leaf in jax.tree.leaves(found.params)])
-    on_bound = free & ((values == found.lower) | (values == found.upper))
+    on_bound = free & ((values == found.lower) | (values == found.upper) | problem.space.entries(outcome.held))
     at_mode = (outcome.status < Status.STALLED) & ~((outcome.status == Status.NO_OPTIMUM) & outcome.suspects.any())
     infinite = (undetermined | (moves & (dof <= 0))) & at_mode
     unknown = on_bound | (free & ~at_mode)
@@ -65,7 +65,7 @@ def _regression_terms(problem: Problem, outcome: Outcome) -> tuple[Array, Array]
     xp, targets = namespace(outcome), outcome.report.sums.targets
     # Compressed rows carry weights that sum to the count only to rounding.
     targets = xp.where(abs(targets - xp.round(targets)) < 1e-6, xp.round(targets), targets)
-    spare = targets - diagnosis.signal_rank(problem, problem.free & (outcome.pinned == 0), outcome.weak)
+    spare = targets - diagnosis.signal_rank(problem, problem.free & (outcome.pinned == 0) & ~outcome.held, outcome.weak)
     return xp.where(spare > 0, targets / spare, 1), spare / problem.is_noise.sum()
 
 

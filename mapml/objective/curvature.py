@@ -53,6 +53,11 @@ def measure(objective: Objective, vector: Array, directions: Array, request: Req
     if objective.jacobian is not None:
         prior = _along(lambda v: objective.log_prior(objective.space.decode(v)), vector, directions)
         data, log_prior = jax.tree.map(lambda a, b: a - request.prior_weight * b, data, prior), prior.value
+    if objective.softening is not None:
+        # Divided by the barrier's weight, a Newton step is as trustworthy at a narrow kink as at a wide one.
+        weight = objective.softening.barrier
+        barrier = _along(lambda v: objective.space.decode(v).log_jacobian + 0 * v[0], vector, directions)
+        data = jax.tree.map(lambda a, b: jnp.where(weight > 0, a / weight - b, a), data, barrier)
     fresh = (request.order > Order.NONE) | (not objective.by_gram)
     extras = {"value": data.value, "curvature": data.curvature, "fresh": fresh, "unit": unit}
     return data.slope, extras | {"report": Report(sums, log_prior)}

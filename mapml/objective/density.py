@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from mapml.arrays import Array, Params, Tree, record, static
 from mapml.objective.distributions import log_density, row_log_densities, unwrapped, weighted_sum
+from mapml.objective.kinks import Softening, softened
 from mapml.objective.rows import Block, Rows
 from mapml.objective.space import Decoded, Space
 from mapml.objective.tracing import Traced
@@ -33,6 +34,7 @@ class Objective:
     rows: Rows
     resolution: Array | None  # the rounding of y, if a free noise scale could fall that far
     likelihood_reads: tuple[str, ...] = static()
+    softening: Softening | None = None  # only while a solver works on kinks
 
     @property
     def by_gram(self) -> bool:
@@ -53,7 +55,9 @@ class Objective:
         1e-12 nats a row once the noise is a thousand times that rounding.
         """
         distribution = self.likelihood(params, outputs, block.x)
-        log_likelihood = weighted_sum(row_log_densities(distribution, block.y), block.weights)
+        soft = self.softening
+        scored = distribution if soft is None else softened(distribution, soft.noise, soft.expected)
+        log_likelihood = weighted_sum(row_log_densities(scored, block.y), block.weights)
         targets = squares = wall = jnp.zeros_like(log_likelihood)
         if self.resolution is not None:
             noise = unwrapped(distribution)
@@ -70,11 +74,13 @@ class Objective:
         return {slot: prior for group in groups for slot, prior in group.items()}
 
     def log_prior(self, decoded: Decoded) -> Array:
-        leaves = jax.tree.leaves(decoded.params)
+        leaves, priors = jax.tree.leaves(decoded.params), self.distributions(decoded.params)
+        if self.softening is not None:
+            priors = {i: softened(prior, self.softening.prior) for i, prior in priors.items()}
         # The map from unconstrained coordinates already keeps to every support but a second, joint one.
         terms = [
             log_density(prior, leaves[i], check_support=decoded.regions[i].joint is not None).sum()
-            for i, prior in self.distributions(decoded.params).items()
+            for i, prior in priors.items()
         ]
         return sum(terms, jnp.zeros(()) if self.jacobian is None else self.jacobian * decoded.log_jacobian)
 

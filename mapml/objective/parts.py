@@ -12,7 +12,7 @@ from mapml import likelihoods
 from mapml.arrays import Array, Params, Tree, cast, under_trace
 from mapml.data import Data
 from mapml.model import Model, ReadyFunction, ReadyLikelihood
-from mapml.objective.distributions import check_likelihood, is_location_scale, unwrapped
+from mapml.objective.distributions import check_likelihood, is_kinked, is_location_scale, unwrapped
 from mapml.objective.independence import is_rowwise
 from mapml.objective.tracing import Traced, call, convert, dtypes_for, spec, trace
 
@@ -61,9 +61,8 @@ class Parts:
     def noise(self, free: set[str]) -> Noise:
         if isinstance(self.likelihood, ReadyLikelihood):
             names = (free & self.likelihood_reads()) - self.function_reads()
-            return Noise(
-                frozenset(names), "sigma" in names, bool(names) and type(self.likelihood) is likelihoods.Gaussian
-            )
+            may_collapse = "sigma" in names or type(self.likelihood) is likelihoods.Heteroscedastic
+            return Noise(frozenset(names), may_collapse, bool(names) and type(self.likelihood) is likelihoods.Gaussian)
         sources = unwrapped(self.likelihood.sources())
         if not is_location_scale(sources) or self._is_joint():
             return Noise(frozenset(), False, False)
@@ -74,6 +73,11 @@ class Parts:
         count = sum(leaf.size for name in names for leaf in jax.tree.leaves(self.params[name]))
         plain = not varies and names == scale_reads and count in (1, np.prod(self.y_shape[1:]))
         return Noise(frozenset(names), varies or bool(scale_reads), plain and type(sources) is dist.Normal)
+
+    def is_kinked(self) -> bool:
+        if isinstance(self.likelihood, Traced):
+            return is_kinked(self.likelihood.shapes())
+        return type(self.likelihood) is likelihoods.Laplace
 
     def is_rowwise(self) -> bool:
         """Whether rows may be split: by the user's word or by proof, never by a guess."""

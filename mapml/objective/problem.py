@@ -1,21 +1,25 @@
 """Turns a model and data into an objective, finding whatever structure makes it cheaper."""
 
 import dataclasses
+from collections.abc import Callable, Container
 from typing import Any
 
 import jax
 import numpy as np
 import numpyro.distributions as dist
 
-from mapml.arrays import Array, Params, cast, epsilon, is_traced, namespace
+from mapml.arrays import Array, Params, cast, epsilon, is_traced, namespace, under_trace
 from mapml.data import Data
 from mapml.errors import InputError, listing, suggestion
 from mapml.likelihoods import Gaussian
 from mapml.model import Model
 from mapml.objective import design as linear
+from mapml.objective.corners import Kinks, find_kinks, with_boxes
 from mapml.objective.density import Objective
 from mapml.objective.distributions import unwrapped
-from mapml.objective.layout import arrange
+from mapml.objective.kinks import Softening
+from mapml.objective.layout import Layout, arrange
+from mapml.objective.matching import priors_per_leaf
 from mapml.objective.parameters import Leaf, gather, some_targets
 from mapml.objective.parts import Noise, Parts, examine, has_intercept, linear_terms
 from mapml.objective.priors import moving_supports, prior_groups
@@ -46,6 +50,10 @@ class Problem:
     is_noise: Array  # coordinates that only the noise's spread depends on
     noise: Noise
     with_prior: bool  # false under maximum likelihood
+    kinks: Kinks
+    parts: Parts  # traced on all the rows
+    lay_out: Callable[[Data], Layout]  # for other targets or weights on the same rows
+    is_density: bool = False  # see `over_coordinates`
 
     @property
     def space(self) -> Space:
@@ -54,6 +62,15 @@ class Problem:
     @property
     def is_linear(self) -> bool:
         return self.space.design is not None
+
+    @property
+    def is_boxed(self) -> bool:
+        return any(place.boxed for place in self.regions)
+
+    @property
+    def has_corners(self) -> bool:
+        """Whether it has kinks or boxes, which only `estimation.corners` can solve."""
+        return self.kinks.noise or bool(self.kinks.slots) or self.is_boxed
 
     @property
     def is_regression(self) -> bool:
@@ -78,15 +95,40 @@ class Problem:
 
     def over_coordinates(self) -> "Problem":
         """The posterior as a density over the unconstrained vector, which takes the Jacobian."""
-        return dataclasses.replace(self, objective=dataclasses.replace(self.objective, jacobian=cast(1)))
+        return dataclasses.replace(self._with(jacobian=cast(1)), is_density=True)
 
     def on_sample(self) -> "Problem":
         assert self.sample is not None
-        return dataclasses.replace(self, objective=dataclasses.replace(self.objective, rows=self.sample), sample=None)
+        return dataclasses.replace(self._with(rows=self.sample), sample=None)
+
+    def softened(self, **widths: Array) -> "Problem":
+        return self._with(softening=cast(Softening(**widths)))
+
+    def holding(self, held: Array) -> "Problem":
+        return dataclasses.replace(self, free=self.free & ~held, sample=None)
+
+    def with_prior_of(self, model: Model) -> "Problem":
+        """The same rows under another prior of the same kinds and supports, which is not hierarchical."""
+        priors = [p for name in sorted(self.params) for p in priors_per_leaf(model.prior.get(name), name, self.params)]
+        group = {i: cast(prior) for i, prior in enumerate(priors) if prior is not None}
+        changed = self._with(priors=(group,))
+        return dataclasses.replace(changed, model=self.model.replace(prior=model.prior), priors=priors)
+
+    def with_weights(self, weights: Array) -> "Problem":
+        """The same rows counted differently, in the same coordinates."""
+        layout = self.lay_out(data := self.data._replace(weights=weights))
+        return dataclasses.replace(self._with(space=layout.space, rows=layout.rows), data=data, sample=layout.sample)
+
+    def _with(self, **changes: Any) -> "Problem":
+        return dataclasses.replace(self, objective=dataclasses.replace(self.objective, **changes))
 
 
 def pose(model: Model, data: Data, *, with_prior: bool, plain: bool = False, boxed: bool = False) -> Problem:
-    """The problem of fitting a bound model. With `plain`, only constraints change the user's coordinates."""
+    """The problem of fitting a bound model.
+
+    With `plain`, only constraints change the user's coordinates. With `boxed`, the solver may be left to keep to
+    bounds itself, which lets it land on them.
+    """
     params, leaves = gather(model, data)
     parts = examine(model, params, data, len(data.y))
     if not is_traced(data) and data.weights is not None and not data.weights.all() and parts.is_rowwise():
@@ -99,13 +141,22 @@ def pose(model: Model, data: Data, *, with_prior: bool, plain: bool = False, box
         leaves = [leaf for leaf in leaves if leaf.path[0] in parts.reads()]
     leaves, moving = moving_supports(model, params, leaves)
     params = {leaf.path[0]: params[leaf.path[0]] for leaf in leaves}
+    kinks = find_kinks(parts, leaves, priors if with_prior else ())
+    if boxed and not (moving or under_trace()):
+        leaves = with_boxes(parts, leaves, priors, kinks)
     regions = [leaf.region for leaf in leaves]
 
     space = _space(parts, params, leaves, moving, data, with_prior)
-    terms, design, table = _linear_design(model, data, leaves, reparametrise=not (plain or moving))
+    terms, design, table = _linear_design(
+        model, data, leaves, pinned=range(len(leaves)) if plain or moving else kinks.slots
+    )
     space = dataclasses.replace(space, design=design)
     noise = parts.noise({slot.path[0] for slot in space.slots if slot.size})
-    layout = arrange(parts, space, data, table)
+
+    def lay_out(data: Data) -> Layout:
+        return arrange(parts, space, data, table)
+
+    layout = lay_out(data)
     objective = Objective(
         space=layout.space,
         function=layout.parts.function,
@@ -113,7 +164,7 @@ def pose(model: Model, data: Data, *, with_prior: bool, plain: bool = False, box
         priors=priors if with_prior else (),
         jacobian=cast(0) if with_prior else None,
         rows=layout.rows,
-        resolution=_resolution(data) if noise.may_collapse else None,
+        resolution=resolution_of(*some_targets(data)) if noise.may_collapse else None,
         likelihood_reads=tuple(sorted(parts.likelihood_reads())),
     )
     free = space.join([True if held is None else namespace(held).isnan(held) for held in space.fixed])
@@ -136,6 +187,9 @@ def pose(model: Model, data: Data, *, with_prior: bool, plain: bool = False, box
         is_noise=space.join([slot.path[0] in noise.names for slot in space.slots]),
         noise=noise,
         with_prior=with_prior,
+        kinks=kinks,
+        parts=parts,
+        lay_out=lay_out,
     )
 
 
@@ -170,13 +224,13 @@ def _slot(leaf: Leaf, centred: bool) -> Slot:
 
 
 def _linear_design(
-    model: Model, data: Data, leaves: list[Leaf], reparametrise: bool
+    model: Model, data: Data, leaves: list[Leaf], pinned: Container[int]
 ) -> tuple[tuple[Any, ...], linear.Design | None, Array | None]:
-    """A linear function's working terms, design and features. Only unbounded leaves change coordinates."""
+    """A linear function's working terms, design and features. Bounded and `pinned` leaves keep their coordinates."""
     if (by_path := linear_terms(model)) is None:
         return (), None, None
     positions = {leaf.path: i for i, leaf in enumerate(leaves)}
-    movable = {leaf.path for leaf in leaves if leaf.is_unbounded and reparametrise}
+    movable = {leaf.path for i, leaf in enumerate(leaves) if leaf.is_unbounded and i not in pinned}
     intercept = positions["intercept",] if has_intercept(model) else None
     shifted = intercept is not None and ("intercept",) in movable
     better = [term.conditioned(data.x) if shifted and path in movable else None for path, term in by_path.items()]
@@ -193,7 +247,7 @@ def _linear_design(
     return terms, design, table
 
 
-def _resolution(data: Data) -> Array:
-    y, weights = some_targets(data)
+def resolution_of(y: Array, weights: Array | None) -> Array:
+    """The rounding of each column of targets."""
     size = namespace(y, weights).average(abs(y), 0, weights)
     return cast(_ROUNDINGS_OF_Y * epsilon() * namespace(size).where(size > 0, size, 1.0))

@@ -1,5 +1,6 @@
 """Where a parameter may lie, and the map to there from unconstrained coordinates."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -17,6 +18,7 @@ class Region:
     bounds: tuple[Array, Array] | None = None
     joint: Any = None
     positive: bool = static(default=False)  # the bounds are (0, inf), the commonest and cheapest case
+    boxed: bool = static(default=False)  # the coordinates are the values, and the solver keeps to the bounds
 
     @property
     def everywhere(self) -> bool:
@@ -25,7 +27,7 @@ class Region:
     def __and__(self, other: "Region") -> "Region":
         joint = other.joint if self.joint is None else self.joint
         if self.bounds is None or other.bounds is None:
-            return Region(self.bounds or other.bounds, joint, self.positive or other.positive)
+            return replace(other if self.bounds is None else self, joint=joint)
         xp = namespace(self.bounds, other.bounds)
         bounds = xp.maximum(self.bounds[0], other.bounds[0]), xp.minimum(self.bounds[1], other.bounds[1])
         return Region(bounds, joint, self.positive and other.positive)
@@ -59,7 +61,7 @@ class Region:
 
     def edge_count(self, shape: tuple[int, ...]) -> Array:
         """For each coordinate: 1 if it nears a bound as it falls, 2 if also as it rises, else 0."""
-        if self.joint is not None:
+        if self.joint is not None or self.boxed:
             return np.zeros(self.free_shape(shape), int)
         xp = namespace(self.bounds)
         return sum(xp.isfinite(bound).astype(int) for bound in self.limits()) + np.zeros(shape, int)
@@ -67,7 +69,8 @@ class Region:
     @property
     def _squashes(self) -> bool:
         """Squashing keeps an order, but would break any other joint constraint."""
-        return self.bounds is not None and (self.joint is None or self.joint is constraints.ordered_vector)
+        keeps_joint = self.joint is None or self.joint is constraints.ordered_vector
+        return self.bounds is not None and keeps_joint and not self.boxed
 
 
 def region(constraint: Any) -> Region:

@@ -72,6 +72,13 @@ class Space:
         ]
         return xp.concatenate([mask.reshape(-1) for mask in masks])
 
+    def entries(self, chosen: Array) -> Array:
+        """Which entries of the flattened parameters are, each alone, one of the `chosen` coordinates."""
+        xp = namespace(chosen)
+        pieces = zip(self.slots, self.split(xp.broadcast_to(chosen, self.size)), strict=True)
+        masks = [piece if slot.free_shape == slot.shape else np.zeros(slot.shape, bool) for slot, piece in pieces]
+        return xp.concatenate([mask.reshape(-1) for mask in masks])
+
     def decode(self, vector: Array) -> Decoded:
         pieces, regions = self.split(vector), list(self.regions)
         decoded = [self._constrain(i, piece, regions[i]) for i, piece in enumerate(pieces)]

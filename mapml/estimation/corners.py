@@ -1,0 +1,95 @@
+"""Modes on kinks and in boxes: which method goes first, and what follows if it cannot certify its answer."""
+
+import numpy as np
+
+from mapml.arrays import Array, cast, under_trace
+from mapml.estimation import dense, diagnosis, interior, large, proximal
+from mapml.estimation.search import Outcome, Search
+from mapml.objective.corners import SMALL_UP_TO
+from mapml.objective.layout import DENSE_UP_TO
+from mapml.objective.problem import Problem, pose
+from mapml.status import Status
+
+
+def solve(search: Search, start: Array, tolerance: float | None) -> Outcome:
+    problem, is_large = search.problem, len(start) > DENSE_UP_TO
+    if is_large and not under_trace() and (problem.is_density or (problem.kinks.noise and _has_own_corners(problem))):
+        return _in_stages(search, start, tolerance)
+    if under_trace() or problem.is_density or problem.kinks.noise or not _has_own_corners(problem):
+        outcome = interior.solve(search, start, tolerance)
+        return outcome._replace(axes=None, geometry=None) if is_large else outcome
+    if not problem.is_linear and not problem.is_boxed and len(start) <= SMALL_UP_TO:
+        outcome = interior.solve(search, start, tolerance)
+        # Rounding a lasso's kinks can let it interpolate, where the lasso itself would not.
+        rival = _proximal(search, start, tolerance) if outcome.status > Status.NOT_IDENTIFIED else outcome
+        return rival if rival.status == Status.CONVERGED else outcome
+    outcome = _proximal(search, start, tolerance)
+    is_final = is_large or outcome.status in (Status.CONVERGED, Status.MAX_STEPS) or not np.isfinite(outcome.value)
+    if is_final or (outcome.status == Status.NO_OPTIMUM and (outcome.suspects & problem.is_noise).any()):
+        return outcome
+    return _without_boxes(search, start, tolerance)
+
+
+def _has_own_corners(problem: Problem) -> bool:
+    """Whether each prior's kink stands at a value of one coordinate."""
+    places = [problem.regions[i] for i in problem.kinks.slots]
+    return problem.kinks.slots == problem.kinks.aligned and all(p.everywhere or p.boxed for p in places)
+
+
+def _proximal(search: Search, start: Array, tolerance: float | None) -> Outcome:
+    problem = search.problem
+    with search.on(problem.softened()) as exact:
+        outcome = proximal.solve(exact, start, tolerance)
+        noise = problem.is_noise & problem.free & (problem.edges > 0)
+        if problem.kinks.slots and noise.any() and outcome.status == Status.CONVERGED:
+            # A tight prior can hold the fit at a mode that calls the signal noise, so look again from below.
+            is_tall, fall = problem.data.y.size > len(start), (problem.start - outcome.vector)[noise].max()
+            if is_tall or fall < 0.35:
+                rival = proximal.solve(exact, outcome.vector - noise * (6 if is_tall else 1.5), tolerance)
+                outcome = rival if diagnosis.improves(rival, outcome) else outcome
+    if problem.is_regression and not problem.is_linear and outcome.axes is not None:
+        with search.on(problem.holding(outcome.held)) as smooth:
+            outcome = dense.finish(smooth, (outcome.vector, None), tolerance)._replace(held=outcome.held)
+    return outcome
+
+
+def _without_boxes(search: Search, start: Array, tolerance: float | None) -> Outcome:
+    """The slower way, which keeps its digits however badly the problem is conditioned, and can tell why it fails."""
+    problem = search.problem
+    if not problem.is_boxed:
+        return interior.solve(search, start, tolerance)
+    mapped = pose(problem.model, problem.data, with_prior=problem.with_prior)
+    with search.on(mapped) as inner:
+        found = (interior if mapped.has_corners else dense).solve(inner, mapped.start, tolerance)
+    values = mapped.space.decode(cast(found.vector + 1e4 * found.pinned)).working
+    boxed = problem.space.join([place.boxed for place in problem.regions])
+    entries = problem.space.join([v if place.boxed else 0 for v, place in zip(values, problem.regions, strict=True)])
+    held = found.held | (boxed & (found.pinned != 0))
+    vector = cast(np.where(boxed, entries, found.vector))
+    # A coordinate was the log of a distance, or a logit, so its axes scale by the slope of that map.
+    lower, upper = (
+        problem.space.join([p.limits()[side] if p.boxed else 0 for p in problem.regions]) for side in (0, 1)
+    )
+    both = np.isfinite(upper - lower)
+    slope = np.where(np.isfinite(lower), vector - lower, vector - upper) * np.where(
+        both, (upper - vector) / (upper - lower), 1
+    )
+    slope = np.where(boxed & (mapped.edges > 0), slope, 1)
+    axes = cast(slope[:, None] * found.axes)
+    return found._replace(vector=vector, axes=axes, pinned=found.pinned * ~boxed, held=held)
+
+
+def _in_stages(search: Search, start: Array, tolerance: float | None) -> Outcome:
+    """Many parameters and kinked noise: sharpen until the width times the number of kinks is within tolerance."""
+    problem = search.problem
+    if problem.is_density:
+        with search.on(problem.softened(noise=1.0, prior=1.0)) as rounded:
+            return large.solve(rounded, start, tolerance)
+    method = proximal if problem.kinks.slots or problem.is_boxed or len(start) <= 3 * DENSE_UP_TO else large
+    width, allowed = 1.0, 1e-3 * (tolerance or diagnosis.CERTIFIED) * len(start) / problem.data.y.size
+    while True:
+        with search.on(problem.softened(noise=width)) as rounded:
+            outcome = method.solve(rounded, start, width * 1e-3 / len(start))
+        if outcome.status != Status.CONVERGED or width <= allowed:
+            return outcome._replace(value=np.asarray(large.value(problem.objective, outcome.vector)))
+        start, width = outcome.vector, width / 4
