@@ -13,7 +13,12 @@ from mapml.posterior.sampling import sample_posterior
 from mapml.prediction import Prediction, predict
 from mapml.results.fit import Fit
 from mapml.results.posterior import Posterior
+from mapml.selection.batches import fit_batch
 from mapml.selection.comparison import Comparison, compare
+from mapml.selection.paths import fit_path
+from mapml.selection.resampling import bootstrap
+from mapml.selection.tuning import tune_prior
+from mapml.selection.validation import Validation, cross_validate
 from mapml.status import Status
 
 __all__ = [
@@ -25,10 +30,15 @@ __all__ = [
     "Posterior",
     "Prediction",
     "Status",
+    "Validation",
+    "bootstrap",
     "compare",
+    "cross_validate",
+    "fit_batch",
     "fit_laplace",
     "fit_map",
     "fit_ml",
+    "fit_path",
     "functions",
     "init_params",
     "likelihoods",
@@ -39,6 +49,7 @@ __all__ = [
     "predict",
     "sample_posterior",
     "simulate",
+    "tune_prior",
 ]
 
 

@@ -2,14 +2,16 @@
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import threadpoolctl
 
 from mapml.arrays import Array, is_traced, namespace
+
+T = TypeVar("T")
 
 _CELLS_PER_STRETCH = 1 << 17  # stays in a core's cache
 _STRETCHES_PER_THREAD = 16
@@ -33,18 +35,25 @@ def stack_over(runs: list[slice], function: Callable[[slice], Array]) -> Array:
     return namespace(pieces).concatenate(pieces)
 
 
+def for_each(jobs: Sequence[T], function: Callable[[T], Any]) -> list[Any]:
+    """The results of long jobs, of which even two are worth a thread each."""
+    if (workers := min(len(jobs), os.cpu_count() or 1, 16)) < 2:
+        return list(map(function, jobs))
+    with one_blas_thread(), ThreadPoolExecutor(workers) as pool:
+        return list(pool.map(np.errstate(all="ignore")(function), jobs))
+
+
 def _by_thread(runs: list[slice], function: Callable[[list[slice]], Any]) -> list[Any]:
     workers = min(len(runs) // _STRETCHES_PER_THREAD, os.cpu_count() or 1, 16)
     if workers < 2:
         return [function(runs)]
     shares = [runs[len(runs) * i // workers : len(runs) * (i + 1) // workers] for i in range(workers)]
     # BLAS splits the product of a tall, narrow block badly, so each thread takes whole blocks instead.
-    with serial_blas(), ThreadPoolExecutor(workers) as pool:
-        return list(pool.map(np.errstate(all="ignore")(function), shares))
+    return for_each(shares, function)
 
 
-def serial_blas() -> Any:
-    """A context for many small products, which BLAS's threads only slow down."""
+def one_blas_thread() -> Any:
+    """A context for small products, or work that brings its own threads: idle BLAS threads would spin beside it."""
     return _libraries().limit(limits=1, user_api="blas")
 
 

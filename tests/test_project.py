@@ -62,7 +62,7 @@ def run_example(monkeypatch, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("name", sorted({path.stem for path in (ROOT / "examples").glob("*.py")} - {"common", "pictures"}))
+@pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_prints_its_result_and_saves_a_picture(name, run_example, capsys):
     run_example(name)
     assert re.search(EXAMPLES[name], capsys.readouterr().out)

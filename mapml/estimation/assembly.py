@@ -10,9 +10,14 @@ from mapml.objective.problem import Problem
 from mapml.results.fit import Fit
 
 
-def assemble(problem: Problem, outcome: Outcome, steps: Array, std_errors: bool) -> tuple[Fit, Array | None]:
-    """The fit, without its message and history, and which of its entries the data leave undetermined."""
-    found = uncertainty.estimates(problem, outcome)
+def assemble(
+    problem: Problem, outcome: Outcome, steps: Array, std_errors: bool, priors_vary: bool = False
+) -> tuple[Fit, Array | None]:
+    """The fit, without its message and history, and which of its entries the data leave undetermined.
+
+    `outcome` may be a batch. Then only what differs between its members gets the leading axis.
+    """
+    found = uncertainty.estimates(problem, outcome, priors_vary)
     errors = None if outcome.axes is None else uncertainty.uncertainty(problem, outcome, found)
     fit = Fit(
         params=found.params,
@@ -22,6 +27,8 @@ def assemble(problem: Problem, outcome: Outcome, steps: Array, std_errors: bool)
         steps=steps,
         status=outcome.status,
         dof=namespace(found).asarray(np.inf) if errors is None else errors.dof,
+        rank=problem.free.sum() - outcome.weak.sum(axis=-1),
+        rows=len(problem.data.y) if problem.data.weights is None else problem.data.weights.sum(),
         bounds=(found.lower, found.upper),
         form=form_of(problem, found.affine),
         method="MAP" if problem.with_prior else "ML",

@@ -40,7 +40,7 @@ def solve(search: Search, start: Array, tolerance: float | None) -> Outcome:
         if shortcut is not None:
             return shortcut
     outcome = finish(search, steer(search, start, prior_weight=1.0), tolerance)
-    if _noise_can_hide_signal(problem):
+    if noise_can_hide_signal(problem):
         # From a start that explains nothing, a tight prior can hold the fit at a mode that calls it all noise.
         other = steer(search, steer(search, start, prior_weight=0.0)[0], prior_weight=1.0)
         if may_hold(_differ(other[0], outcome)):
@@ -63,7 +63,7 @@ def steer(search: Search, vector: Array, prior_weight: float) -> tuple[Array, Ge
         # With the scale profiled out this is least squares; for a linear function, its closed form in one step.
         point = run(signal, profile=True)
         vector, geometry = point.params, _rescaled(point)
-        if _scale_is_a_logarithm(problem):
+        if scale_is_a_logarithm(problem):
             vector = vector + noise * namespace(point).log(point.unit)
             if not (problem.objective.priors or may_hold(noise.sum() > 1)):
                 return vector, geometry
@@ -129,7 +129,7 @@ def _from_sample(search: Search, start: Array, tolerance: float) -> Outcome | No
     return diagnosis.accept(point, free, Status.CONVERGED)
 
 
-def _noise_can_hide_signal(problem: Problem) -> bool:
+def noise_can_hide_signal(problem: Problem) -> bool:
     on_signal = [
         prior is not None and slot.path[0] not in problem.noise.names
         for prior, slot in zip(problem.priors, problem.space.slots, strict=True)
@@ -143,7 +143,7 @@ def _differ(vector: Array, outcome: Outcome) -> Array:
     return (outcome.status > Status.EXACT_FIT) | (abs(vector - outcome.vector) > 2 * errors).any()
 
 
-def _scale_is_a_logarithm(problem: Problem) -> bool:
+def scale_is_a_logarithm(problem: Problem) -> bool:
     places = [r for r, s in zip(problem.regions, problem.space.slots, strict=True) if s.path[0] in problem.noise.names]
     return isinstance(problem.model.likelihood, ReadyLikelihood) and all(r.positive for r in places)
 

@@ -25,7 +25,7 @@ from mapml.objective.layout import DENSE_UP_TO
 from mapml.objective.problem import Problem
 from mapml.solvers.active_set import RIDGE, ActiveSet, on_corner, pull
 from mapml.status import Status
-from mapml.threads import serial_blas
+from mapml.threads import one_blas_thread
 
 WELL_CONDITIONED = 1e-8  # the least pivot at which a Hessian formed in raw coordinates can be trusted
 _MOST_STEPS = 300
@@ -125,7 +125,7 @@ def _step(problem: Problem, curvature: Curvature, point: _Point) -> _Step:
     # Freeing a few coordinates from their corners is far cheaper than putting many back.
     crowded = (~on_corner(origin, corners)).sum() > problem.data.y.size
     cornered = (slope > 0) | np.isfinite(lower)
-    with serial_blas():
+    with one_blas_thread():
         solver = ActiveSet(local, np.where(crowded & cornered, np.clip(knot, corners.lower, corners.upper), origin))
         is_complete &= solver.minimise(corners)
     move, target = solver.point - origin, point.vector.copy()

@@ -17,7 +17,7 @@ from mapml.solvers import loop
 from mapml.solvers.geometry import Geometry, identity
 from mapml.solvers.newton import Point, directions, initial_state, newton
 
-_MOST_LOG_STEP = 3.0  # in a coordinate that is the log of a distance to a bound
+MOST_LOG_STEP = 3.0  # in a coordinate that is the log of a distance to a bound
 _WORK_IN_FIRST_LEG = 2e9
 
 
@@ -116,10 +116,10 @@ class Search:
     ) -> tuple[Callable[..., loop.Run], loop.Run]:
         problem = self.problem
         xp, bounded = namespace(start, free, problem.edges, order), problem.edges > 0
-        reach = cast(xp.where(free, xp.where(bounded, _MOST_LOG_STEP, np.inf), 0))
+        reach = cast(xp.where(free, xp.where(bounded, MOST_LOG_STEP, np.inf), 0))
         size = cast(free * xp.where(bounded, 1, xp.abs(start)) * (not problem.is_linear))
         request = Request(xp.asarray(order, np.int32), np.bool_(profile), cast(prior_weight))
-        state = initial_state(cast(start), geometry or identity(len(start)), _blank_report())
+        state = initial_state(cast(start), geometry or identity(len(start)), blank_report())
 
         def leg(run: loop.Run, tolerance: Array, limit: Array) -> loop.Run:
             return _newton_leg(problem.objective, request, reach, size, run, tolerance, limit)
@@ -149,6 +149,6 @@ def _newton_leg(
     return loop.advance(newton(reach, size), measured, run, tolerance, limit, objective_at)
 
 
-def _blank_report() -> Report:
+def blank_report() -> Report:
     zero = working_dtype().type(0)
     return Report(Sums(zero, zero, zero, zero), zero)

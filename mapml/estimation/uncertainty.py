@@ -1,20 +1,22 @@
 """From the end of a search to estimates and their covariance in the user's own parameters."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mapml.arrays import Array, Params, cast, namespace, to_host
-from mapml.estimation import diagnosis
 from mapml.estimation.search import Outcome
 from mapml.objective.curvature import pushed
 from mapml.objective.density import Objective
 from mapml.objective.problem import Problem
+from mapml.objective.rows import take
+from mapml.results.form import flatten
 from mapml.status import Status
 
+_CELLS_AT_ONCE = 1 << 16
 _AT_THE_BOUND = 1e4  # a coordinate this far out decodes to its bound exactly
 
 
@@ -33,31 +35,45 @@ class Uncertainty(NamedTuple):
     dof: Array  # of t intervals; infinite for Normal ones
 
 
-def estimates(problem: Problem, outcome: Outcome) -> Estimates:
+def estimates(problem: Problem, outcome: Outcome, priors_vary: bool = False) -> Estimates:
+    """Here and below, `outcome` may be a batch. With `priors_vary`, the objective's priors have its leading axis."""
     without_rows = dataclasses.replace(problem.objective, rows=None, function=None, likelihood=None)  # type: ignore[arg-type]
     axes = outcome.axes
     if axes is not None and problem.is_regression:
-        axes = axes * namespace(axes).where(problem.is_noise, 1, _regression_terms(problem, outcome)[0] ** 0.5)[:, None]
-    return to_host(_read_out(without_rows, *cast((outcome.vector, outcome.pinned, axes))))
+        xp, inflation = namespace(axes), _regression_terms(problem, outcome)[0]
+        axes = axes * xp.where(problem.is_noise, 1, inflation[..., None] ** 0.5)[..., None]
+    arguments = cast((outcome.vector, outcome.pinned, axes))
+    if outcome.vector.ndim == 1:
+        return to_host(_read_out(without_rows, *arguments))
+    own = without_rows.priors if priors_vary else None
+    count, size = (
+        len(outcome.vector),
+        int(np.clip(_CELLS_AT_ONCE / np.size(outcome.vector[0] if axes is None else axes[0]), 1, 1024)),
+    )
+    shared = dataclasses.replace(without_rows, priors=()) if priors_vary else without_rows
+    groups = (take((own, *arguments), np.arange(first, first + size) % count) for first in range(0, count, size))
+    return jax.tree.map(lambda *pieces: np.concatenate(pieces)[:count], *(_read_many(shared, *g) for g in groups))
 
 
 def uncertainty(problem: Problem, outcome: Outcome, found: Estimates) -> Uncertainty:
     xp, spread = namespace(outcome, found), found.spread
     assert spread is not None
-    sound = xp.where(outcome.weak, 0, spread)
-    covariance = sound @ sound.T
+    weak, status = outcome.weak[..., None, :], xp.asarray(outcome.status)[..., None]
+    sound = xp.where(weak, 0, spread)
+    covariance = sound @ xp.swapaxes(sound, -1, -2)
     # A weak axis is enormously long, so it swamps the error of any parameter that has a share in it.
-    undetermined = (xp.where(outcome.weak, spread, 0) ** 2).sum(axis=1) > 100 * xp.diag(covariance)
+    undetermined = (xp.where(weak, spread, 0) ** 2).sum(axis=-1) > 100 * (sound**2).sum(axis=-1)
     dof = _regression_terms(problem, outcome)[1] if problem.is_regression else cast(np.inf)
-    moves = (spread != 0).any(axis=1)
-    free = problem.space.free_entries()
-    values = xp.concatenate([leaf.reshape(-1) for leaf in jax.tree.leaves(found.params)])
-    on_bound = free & ((values == found.lower) | (values == found.upper) | problem.space.entries(outcome.held))
-    at_mode = (outcome.status < Status.STALLED) & ~((outcome.status == Status.NO_OPTIMUM) & outcome.suspects.any())
-    infinite = (undetermined | (moves & (dof <= 0))) & at_mode
-    unknown = on_bound | (free & ~at_mode)
-    covariance = xp.where((infinite | unknown)[:, None] | infinite | unknown, np.nan, covariance)
-    return Uncertainty(xp.where(xp.diag(infinite), np.inf, covariance), undetermined, dof)
+    moves = (spread != 0).any(axis=-1)
+    free, values = problem.space.free_entries(), flatten(found.params, outcome.vector.ndim - 1)
+    on_corner = free & ((values == found.lower) | (values == found.upper) | problem.space.entries(outcome.held))
+    collapsed = (status == Status.NO_OPTIMUM) & outcome.suspects.any(axis=-1, keepdims=True)
+    at_mode = (status < Status.STALLED) & ~collapsed
+    infinite = (undetermined | (moves & (xp.asarray(dof)[..., None] <= 0))) & at_mode
+    unknown = infinite | on_corner | (free & ~at_mode)
+    covariance = xp.where(unknown[..., None] | unknown[..., None, :], np.nan, covariance)
+    on_diagonal = infinite[..., None] & np.eye(values.shape[-1], dtype=bool)
+    return Uncertainty(xp.where(on_diagonal, np.inf, covariance), undetermined, dof)
 
 
 def _regression_terms(problem: Problem, outcome: Outcome) -> tuple[Array, Array]:
@@ -65,8 +81,17 @@ def _regression_terms(problem: Problem, outcome: Outcome) -> tuple[Array, Array]
     xp, targets = namespace(outcome), outcome.report.sums.targets
     # Compressed rows carry weights that sum to the count only to rounding.
     targets = xp.where(abs(targets - xp.round(targets)) < 1e-6, xp.round(targets), targets)
-    spare = targets - diagnosis.signal_rank(problem, problem.free & (outcome.pinned == 0) & ~outcome.held, outcome.weak)
+    used = problem.free & ~problem.is_noise & (outcome.pinned == 0) & ~outcome.held
+    spare = targets - used.sum(axis=-1) + outcome.weak.sum(axis=-1)
     return xp.where(spare > 0, targets / spare, 1), spare / problem.is_noise.sum()
+
+
+@jax.jit
+def _read_many(objective: Objective, priors: Any, *members: Array) -> Estimates:
+    def one(own: Any, *member: Array) -> Estimates:
+        return _read_out(objective if own is None else dataclasses.replace(objective, priors=own), *member)
+
+    return jax.vmap(one)(priors, *members)
 
 
 @jax.jit

@@ -64,6 +64,16 @@ class Features:
         slopes[self.column[self.column >= 0]] = vector[self.column >= 0]
         return self.table @ slopes - self.centre @ slopes + vector[self.is_level].sum()
 
+    def carried_back(self, by_row: np.ndarray) -> np.ndarray:
+        """The product of each coordinate's column with a value for each row."""
+        total = by_row.sum()
+        return np.append(by_row @ self.table - total * self.centre, total)[self.column]
+
+    def squares(self, by_row: np.ndarray) -> np.ndarray:
+        """The same for the squares of the columns."""
+        sums = sum_over(stretches(self.table), lambda rows: by_row[rows] @ (self.table[rows] - self.centre) ** 2)
+        return np.append(sums, by_row.sum())[self.column]
+
     def columns(self, coordinates: np.ndarray, rows: slice = slice(None)) -> np.ndarray:
         chosen = self.column[coordinates]
         columns = np.take(self.table[rows], chosen, axis=1) - self.centre[chosen]

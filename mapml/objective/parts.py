@@ -14,7 +14,10 @@ from mapml.data import Data
 from mapml.model import Model, ReadyFunction, ReadyLikelihood
 from mapml.objective.distributions import check_likelihood, is_kinked, is_location_scale, unwrapped
 from mapml.objective.independence import is_rowwise
+from mapml.objective.rows import spread_sample, take
 from mapml.objective.tracing import Traced, call, convert, dtypes_for, spec, trace
+
+_ROWS_TO_PROBE = 256
 
 
 class Noise(NamedTuple):
@@ -98,6 +101,8 @@ class Parts:
         candidates = [i for i in candidates if leaves[i].shape[-1:] > (1,)]
         if self.is_ready or under_trace():
             return set(candidates) if self.is_ready else set()
+        if self.y_shape[0] > _ROWS_TO_PROBE and self.is_rowwise():
+            x = take(x, spread_sample(self.y_shape[0], _ROWS_TO_PROBE))
         x = jax.tree.map(jnp.asarray, convert(x, self.x))
         random = np.random.default_rng(0)
         somewhere = cast([leaf + 0.01 * random.random(leaf.shape) for leaf in leaves])

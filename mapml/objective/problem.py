@@ -11,7 +11,7 @@ import numpyro.distributions as dist
 from mapml.arrays import Array, Params, cast, epsilon, is_traced, namespace, under_trace
 from mapml.data import Data
 from mapml.errors import InputError, listing, suggestion
-from mapml.likelihoods import Gaussian
+from mapml.likelihoods import Bernoulli, Categorical, Gaussian, Laplace, Poisson
 from mapml.model import Model
 from mapml.objective import design as linear
 from mapml.objective.corners import Kinks, find_kinks, with_boxes
@@ -29,6 +29,15 @@ from mapml.objective.space import Slot, Space
 from mapml.objective.tracing import Traced, check_indices, convert
 
 _ROUNDINGS_OF_Y = 8
+_LOG_CONCAVE_LIKELIHOODS = (Gaussian, Laplace, Bernoulli, Categorical, Poisson)
+_LOG_CONCAVE_PRIORS = (
+    dist.Normal,
+    dist.MultivariateNormal,
+    dist.HalfNormal,
+    dist.Laplace,
+    dist.Exponential,
+    dist.Uniform,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,6 +102,18 @@ class Problem:
             and all(type(unwrapped(prior)) in (dist.Normal, dist.MultivariateNormal) for prior in priors)
         )
 
+    @property
+    def is_log_concave(self) -> bool:
+        """Whether, at any one scale of the noise, it is known to have no rival modes."""
+        slots = zip(self.priors, self.space.slots, strict=True)
+        priors = [unwrapped(p) for p, slot in slots if p is not None and slot.path[0] not in self.noise.names]
+        return (
+            self.objective.by_gram
+            and type(self.objective.likelihood) in _LOG_CONCAVE_LIKELIHOODS
+            and all(type(prior) in _LOG_CONCAVE_PRIORS for prior in priors)
+            and not any(isinstance(group, Traced) for group in self.objective.priors)
+        )
+
     def over_coordinates(self) -> "Problem":
         """The posterior as a density over the unconstrained vector, which takes the Jacobian."""
         return dataclasses.replace(self._with(jacobian=cast(1)), is_density=True)
@@ -133,7 +154,7 @@ def pose(model: Model, data: Data, *, with_prior: bool, plain: bool = False, box
     parts = examine(model, params, data, len(data.y))
     if not is_traced(data) and data.weights is not None and not data.weights.all() and parts.is_rowwise():
         return pose(model, take(data, data.weights > 0), with_prior=with_prior, plain=plain, boxed=boxed)
-    if parts.function is not None:
+    if parts.function is not None and any(leaf.dtype.kind == "i" for leaf in jax.tree.leaves(parts.x)):
         check_indices(parts.function, params, convert(data.x, parts.x))
     priors = prior_groups(model, params, leaves)
     _check_all_read(model, params, parts.reads().union(*(p.reads() for p in priors if isinstance(p, Traced))))

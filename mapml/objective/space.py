@@ -74,13 +74,17 @@ class Space:
 
     def entries(self, chosen: Array) -> Array:
         """Which entries of the flattened parameters are, each alone, one of the `chosen` coordinates."""
-        xp = namespace(chosen)
-        pieces = zip(self.slots, self.split(xp.broadcast_to(chosen, self.size)), strict=True)
-        masks = [piece if slot.free_shape == slot.shape else np.zeros(slot.shape, bool) for slot, piece in pieces]
-        return xp.concatenate([mask.reshape(-1) for mask in masks])
+        sizes = [math.prod(slot.shape) for slot in self.slots]
+        firsts = np.cumsum([0, *(slot.size for slot in self.slots)])
+        alone = np.repeat([slot.free_shape == slot.shape for slot in self.slots], sizes)
+        source = np.concatenate([first + np.arange(size) for first, size in zip(firsts, sizes, strict=False)])
+        return (chosen[..., source * alone] if np.ndim(chosen) else chosen) & alone
 
     def decode(self, vector: Array) -> Decoded:
-        pieces, regions = self.split(vector), list(self.regions)
+        return self.from_pieces(self.split(vector))
+
+    def from_pieces(self, pieces: list[Array | None]) -> Decoded:
+        regions = list(self.regions)
         decoded = [self._constrain(i, piece, regions[i]) for i, piece in enumerate(pieces)]
         for supports in self.moving:
             for i, support in supports(self.structure.unflatten([value for value, _ in decoded])).items():

@@ -23,6 +23,7 @@ class Fit(Result):
         covariance: of the flattened parameters, ordered by `names`. None above 1,000 parameters.
         log_likelihood, log_prior: at `params`. The second is zero under maximum likelihood.
         status: a `Status`; an integer array under `jit` or `vmap`.
+        rank, rows: the free parameters that the data determine, and the rows counted by their weights.
         history: the lowest objective so far, after each step. None under `jit` or `vmap`.
     """
 
@@ -33,6 +34,8 @@ class Fit(Result):
     steps: Array
     status: Array
     dof: Array
+    rank: Array
+    rows: Array
     bounds: tuple[Array, Array]
     form: Form
     method: str
@@ -42,6 +45,26 @@ class Fit(Result):
     @property
     def converged(self) -> Any:
         return self.status <= Status.EXACT_FIT
+
+    @property
+    def aic(self) -> Array | None:
+        """`2 rank - 2 log_likelihood`; lower is better. A noise scale counts as a parameter. None for a MAP fit."""
+        return 2 * self.rank - 2 * self.log_likelihood if self.method == "ML" else None
+
+    @property
+    def bic(self) -> Array | None:
+        """`log(rows) rank - 2 log_likelihood`. None for a MAP fit."""
+        return (
+            namespace(self.rows).log(self.rows) * self.rank - 2 * self.log_likelihood if self.method == "ML" else None
+        )
+
+    def __getitem__(self, index: Any) -> "Fit":
+        """A member of a batch, or some of them."""
+        if not np.ndim(self.status):
+            raise TypeError("This Fit is a single fit, not a batch. Its estimates are in params.")
+        chosen = jax.tree.map(lambda leaf: leaf[index], self)
+        is_one = not (is_traced(chosen.status) or np.ndim(chosen.status))
+        return dataclasses.replace(chosen, status=Status(int(chosen.status))) if is_one else chosen
 
     @property
     def message(self) -> str:
@@ -64,12 +87,7 @@ class Fit(Result):
 
     def table(self) -> Table:
         if is_traced(self.status) or np.ndim(self.status):
-            return Table(
-                f"{self.method} fits, batch shape {np.shape(self.status)}",
-                ["parameter"],
-                [[n] for n in self.names],
-                [self.message],
-            )
+            return self._batch_table()
         values = self._flat_params()
         columns = {"estimate": list(map(number, values))}
         if self.covariance is not None:
@@ -80,16 +98,24 @@ class Fit(Result):
                 "2.5%": list(map(number, low, errors)),
                 "97.5%": list(map(number, high, errors)),
             }
-        summary = f"log likelihood {self.log_likelihood:.6g}" + f", log prior {self.log_prior:.6g}" * (
-            self.method == "MAP"
-        )
+        summary = f"log likelihood {self.log_likelihood:.6g}, "
+        summary += f"log prior {self.log_prior:.6g}" if self.aic is None else f"AIC {self.aic:.6g}, BIC {self.bic:.6g}"
         title = f"{self.method} fit: {Status(int(self.status)).name} in {self.steps} steps, {summary}"
         notes = [self.note] if self.note not in (None, "Converged.") else []
         return Table(title, ["parameter", *columns], list(zip(self.names, *columns.values(), strict=True)), notes)  # type: ignore[arg-type]
 
+    def _batch_table(self) -> Table:
+        title = f"{self.method} fits, batch shape {np.shape(self.status)}"
+        if is_traced(self.status):
+            return Table(title, ["parameter"], [[name] for name in self.names], [self.message])
+        values = np.asarray(self._flat_params()).reshape(np.size(self.status), -1)
+        spread = np.quantile(values[~np.isnan(values).any(axis=1)], [0, 0.5, 1], axis=0)
+        rows = list(zip(self.names, *spread, strict=True))
+        return Table(title, ["parameter", "least", "median", "greatest"], rows, [self.message])
+
     def _values(self) -> Params:
         if np.ndim(self.status):
-            raise InputError("This Fit holds a batch. Predict under jax.vmap, or pick one with jax.tree.map.")
+            raise InputError("This Fit holds a batch. Pick a member with fits[i], or predict under jax.vmap.")
         return self.params
 
     def _by_draw(self, values: Array) -> Array:

@@ -25,7 +25,7 @@ class Run(NamedTuple):
     params: Tree
     state: Any
     steps: Array
-    history: Array  # the latest logged values, at `steps % HISTORY`
+    history: Array  # the latest logged values, at `steps % HISTORY`; or None
 
 
 Measure = Callable[[Tree, Any], tuple[Tree, dict[str, Any]]]
@@ -51,7 +51,9 @@ def advance(
     def step(run: Run) -> Run:
         gradient, extras = measure(run.params, run.state)
         updates, state = solver.update(gradient, run.state, run.params, **extras)
-        history = jnp.where(np.arange(HISTORY) == run.steps % HISTORY, logged(state), run.history)
+        history = run.history
+        if history is not None:
+            history = jnp.where(np.arange(HISTORY) == run.steps % HISTORY, logged(state), history)
         return Run(optax.apply_updates(run.params, updates), state, run.steps + 1, history)
 
     return jax.lax.while_loop(lambda run: _unfinished(run, tolerance, limit), step, run)

@@ -11,7 +11,7 @@ from mapml.arrays import Array, Tree, choose, epsilon, working_dtype
 from mapml.solvers.geometry import Geometry, forgotten, identity, is_flat, refit, sensitivities
 
 _MEASUREMENTS_TO_RESOLVE = 3
-_FIRST_MOVE = 0.3  # of the parameters' own size: larger jumps between basins, smaller crawls along valleys
+FIRST_MOVE = 0.3  # of the parameters' own size: larger jumps between basins, smaller crawls along valleys
 
 
 class Point(NamedTuple):
@@ -95,9 +95,7 @@ def newton(reach: Array, size: Array) -> optax.GradientTransformationExtraArgs:
         accepted = finite & (first | (ratio > 1e-4))
         point = choose(accepted, new, old)
 
-        radius = jnp.where(ratio > 0.75, jnp.maximum(state.radius, 2 * state.trial.length), state.radius)
-        radius = jnp.where(ratio > 0.25, radius, 0.25 * state.trial.length)
-        radius = jnp.where(first, _first_radius(point, size), radius)
+        radius = jnp.where(first, _first_radius(point, size), next_radius(state.radius, ratio, state.trial.length))
         step, trial = _damped_step(point, radius, reach)
 
         futile = ~(trial.gain > jnp.maximum(epsilon() ** 1.25, 0.01 * point.rounding**2))
@@ -108,6 +106,11 @@ def newton(reach: Array, size: Array) -> optax.GradientTransformationExtraArgs:
         return (point.params - params) + step, state
 
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+
+
+def next_radius(radius: Array, ratio: Array, length: Array) -> Array:
+    """After a step of `length` that gained `ratio` times what was predicted."""
+    return jnp.where(ratio > 0.75, jnp.maximum(radius, 2 * length), jnp.where(ratio > 0.25, radius, 0.25 * length))
 
 
 def directions(state: NewtonState, reach: Array) -> Array:
@@ -144,7 +147,7 @@ def _examine(
 
 
 def _first_radius(point: Point, size: Array) -> Array:
-    typical = _FIRST_MOVE * jnp.linalg.norm(size * point.geometry.metric)
+    typical = FIRST_MOVE * jnp.linalg.norm(size * point.geometry.metric)
     visible = epsilon() ** 0.5 * point.unit * jnp.linalg.norm(point.slope / point.geometry.lengths)
     return jnp.where(typical > 0, jnp.maximum(typical, visible), jnp.inf)
 

@@ -1,0 +1,159 @@
+"""Many small fits that differ only in their targets or weights, stepped together under `vmap`.
+
+Only a plain, well-conditioned mode is certified here. Any other member is for the ordinary solver to fit alone.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mapml.arrays import Array, cast, epsilon, to_host
+from mapml.estimation import dense, diagnosis
+from mapml.estimation.search import MOST_LOG_STEP, Outcome, blank_report
+from mapml.objective import design as linear
+from mapml.objective.curvature import Order, Request, measure
+from mapml.objective.density import Objective
+from mapml.objective.problem import Problem, resolution_of
+from mapml.objective.rows import Block, Rows
+from mapml.objective.tracing import convert
+from mapml.solvers import loop
+from mapml.solvers.plain_newton import Point, examine, plain_newton
+from mapml.status import Status
+
+_MOST_PARAMETERS = 32
+_CELLS_AT_ONCE = 1 << 17
+_MOST_STEPS = 40  # so that one slow member holds the others up only briefly
+
+
+class _Stage(NamedTuple):
+    moved: tuple[int, ...]  # coordinates
+    order: Order
+    tolerance: float
+    profile: bool = False
+
+
+class _Plan(NamedTuple):
+    stages: tuple[_Stage, ...]
+    last_order: Order  # of the curvature that the errors come from
+    logs: tuple[int, ...]  # coordinates that are the logs of the noise's scales
+    bounded: tuple[bool, ...]
+    is_linear: bool
+
+
+class Lockstep:
+    """`size` members at a time."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self._plan = problem, _plan(problem)
+        self.size = int(np.clip(_CELLS_AT_ONCE // _cells(problem), 2, 256))
+        x, y, weights = problem.data
+        parts, space = problem.parts, problem.space
+        table = None
+        if space.design is not None:
+            table = cast(linear.features(problem.terms, x) - problem.centre)
+            space = dataclasses.replace(space, design=dataclasses.replace(space.design, unmix=None))
+        columns = Block(None if parts.x is None else convert(x, parts.x), table, *cast((y, weights)))
+        whole = {"function": parts.function, "likelihood": parts.likelihood, "space": space}
+        rows = Rows(columns, None, None, len(y), len(y))
+        self._objective = jax.device_put(dataclasses.replace(problem.objective, rows=rows, **whole))
+
+    @staticmethod
+    def suits(problem: Problem) -> bool:
+        is_small = problem.space.size <= _MOST_PARAMETERS and _cells(problem) <= _CELLS_AT_ONCE
+        return is_small and not problem.has_corners
+
+    def solve(self, starts: Array, varied: dict[str, Array], prior_weight: float = 1.0) -> tuple[Outcome, Array]:
+        """Outcomes and step counts for up to `size` members. `varied` holds their `y` or their `weights`."""
+        count = len(starts)
+        members = jax.tree.map(lambda a: a if count == self.size else a[np.arange(self.size) % count], (starts, varied))
+        found = to_host(_solve(self._plan, self._objective, *cast((*members, prior_weight))))
+        point, is_sharp, steps = jax.tree.map(lambda a: a[:count], found)
+        is_sound = is_sharp & ~diagnosis.has_collapsed(self.problem, point.report, 0.0)
+        status = np.where(is_sound, Status.CONVERGED, Status.STALLED).astype(np.int32)
+        none = np.zeros(starts.shape, bool)
+        return Outcome(
+            point.params,
+            point.value,
+            point.report,
+            status,
+            0 * point.value,
+            None,
+            point.inverse,
+            none,
+            none,
+            0 * none,
+            none,
+        ), steps
+
+
+def _cells(problem: Problem) -> int:
+    outputs = sum(leaf.size for leaf in jax.tree.leaves(problem.parts.outputs))
+    return max(outputs, problem.data.y.size) * problem.space.size
+
+
+def _plan(problem: Problem) -> _Plan:
+    """The stages of `dense.solve`."""
+    free, signal, noise = (
+        tuple(np.flatnonzero(problem.free & chosen).tolist()) for chosen in (True, ~problem.is_noise, problem.is_noise)
+    )
+    is_profiled = problem.noise.least_squares and dense.scale_is_a_logarithm(problem)
+    steering = [_Stage(signal, Order.GAUSS_NEWTON, 1e-4, True)] if problem.noise.least_squares else []
+    if noise and not (is_profiled and len(noise) == 1):
+        steering.append(_Stage(noise, Order.GAUSS_NEWTON, 1e-4))
+    if not (problem.noise.least_squares or problem.is_linear):
+        steering.append(_Stage(free, Order.GAUSS_NEWTON, 1e-4))
+    stages = (*(stage for stage in steering if stage.moved), _Stage(free, Order.EXACT, epsilon() ** 0.4))
+    last = Order.GAUSS_NEWTON if problem.is_regression else Order.EXACT
+    return _Plan(stages, last, noise if is_profiled else (), tuple((problem.edges > 0).tolist()), problem.is_linear)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _solve(plan: _Plan, objective: Objective, starts: Array, varied: dict[str, Array], prior_weight: Array) -> Any:
+    return jax.vmap(lambda start, own: _member(plan, _with_rows(objective, own), start, prior_weight))(starts, varied)
+
+
+def _with_rows(objective: Objective, own: dict[str, Array]) -> Objective:
+    columns = objective.rows.columns._replace(**own)
+    resolution = None if objective.resolution is None else resolution_of(columns.y, columns.weights)
+    rows = dataclasses.replace(objective.rows, columns=columns)
+    return dataclasses.replace(objective, rows=rows, resolution=resolution)
+
+
+def _member(plan: _Plan, objective: Objective, vector: Array, prior_weight: Array) -> tuple[Point, Array, Array]:
+    """The mode, with its axes in place of the inverse; whether it is certain; and the steps taken."""
+
+    def measured(at: Array, stage: _Stage) -> tuple[Array, dict[str, Any]]:
+        request = Request(np.int32(stage.order), np.bool_(stage.profile), prior_weight)
+        gradient, extras = measure(objective, moved_to(at, stage), eye[stage.moved, :], request)
+        return gradient, {name: extras[name] for name in ("value", "curvature", "unit", "report")}
+
+    def moved_to(at: Array, stage: _Stage) -> Array:
+        return vector.at[np.array(stage.moved)].set(at)
+
+    eye, steps = np.eye(len(vector), dtype=vector.dtype), 1
+    for stage in plan.stages:
+        start, bounded = vector[np.array(stage.moved)], np.array(plan.bounded)[list(stage.moved)]
+        size = jnp.where(bounded, 1, abs(start)) * (not plan.is_linear)
+        solver = plain_newton(cast(np.where(bounded, MOST_LOG_STEP, np.inf)), size, blank_report())
+        run = loop.begin(start, solver.init(start))._replace(history=None)
+        run = loop.advance(solver, lambda at, _, s=stage: measured(at, s), run, stage.tolerance, _MOST_STEPS)
+        near, steps = run.state.point, steps + run.steps
+        at = near.params + near.newton_step * (near.decrement < 0.5)
+        vector = moved_to(at, stage)
+        if stage.profile:
+            vector += jnp.log(near.unit) * eye[plan.logs, :].sum(axis=0)
+    gradient, extras = measured(at, stage._replace(order=plan.last_order))
+    point, last = examine(at, gradient, **extras), near._replace(gradient=gradient)
+    # On the way to infinity or to a bound, a Newton step cuts the decrement only threefold.
+    rounding = epsilon() ** 2 * (100 * objective.rows.count + 16 * (at**2 * jnp.diag(near.curvature)).sum())
+    is_sharp = last.decrement <= jnp.minimum(0.01 * near.decrement + rounding, 10 * diagnosis.polished())
+    is_sharp &= jnp.minimum(near.pivot, point.pivot) > epsilon() ** 0.4
+    axes = eye[:, stage.moved] @ jnp.linalg.cholesky(point.inverse) @ eye[stage.moved, :]
+    mode = point._replace(
+        params=moved_to(at + last.newton_step, stage), value=point.value - last.decrement, inverse=axes
+    )
+    return mode._replace(gradient=None, curvature=None), is_sharp & jnp.isfinite(point.value), steps

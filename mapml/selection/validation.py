@@ -1,0 +1,208 @@
+"""`cross_validate`: how well each model predicts rows that it was not fitted to."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from mapml.data import Data, array, prepare
+from mapml.errors import FitWarning, InputError, listing
+from mapml.estimation.fitting import fit_map, fit_ml, fit_problem
+from mapml.estimation.modes import Options
+from mapml.likelihoods import Classifier
+from mapml.model import Model
+from mapml.objective.problem import pose
+from mapml.objective.rows import take
+from mapml.prediction import predict
+from mapml.results.tables import Table, Tabular, number
+from mapml.selection.folds import Fold, folds_of
+from mapml.selection.members import crew
+from mapml.selection.paths import can_share_rows, sweep
+from mapml.selection.scales import differ_only_in_scales
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Validation(Tabular):
+    """Each dict has the keys of the models. `print` shows the table.
+
+    Attributes:
+        log_density: of each row while it was held out, in nats; NaN if it never was.
+        mean, error: the mean over the rows, and its standard error.
+        converged: whether the fit did in every fold.
+    """
+
+    log_density: dict[Any, np.ndarray]
+    mean: dict[Any, float]
+    error: dict[Any, float]
+    converged: dict[Any, bool]
+    behind: dict[Any, tuple[float, float]]  # the gap to the best, and the standard error of that paired gap
+    best: Any
+    message: str
+
+    def table(self) -> Table:
+        rows = [
+            [
+                f"{key}" + " (best)" * (key == self.best) + " (not converged)" * (not self.converged[key]),
+                number(self.mean[key], self.error[key], 4),
+                *(number(value, digits=3) for value in (self.error[key], *self.behind[key])),
+            ]
+            for key in self.mean
+        ]
+        header = ["model", "log density", "std error", "behind the best", "std error"]
+        return Table("Held-out log density per row", header, rows, [self.message] * (self.message != "Converged."))
+
+
+class _Family(NamedTuple):
+    """Models that differ only in the scales of their priors, with the data as they read it."""
+
+    keys: list[Any]
+    models: list[Model]
+    data: Data  # y as it was given
+
+
+def cross_validate(
+    models: Mapping[Any, Model] | Model,
+    x: Any,
+    y: Any,
+    folds: Any = 5,
+    estimator: Callable[..., Any] = fit_map,
+    *,
+    weights: Any = None,
+    key: Any = 0,
+    dtype: Any = None,
+    progress: bool | None = None,
+) -> Validation:
+    """Fit each of a dict of models to all but one fold, and score it on that one.
+
+    Args:
+        folds: a count, for shuffled folds with classes spread evenly; a label for each row; or pairs
+            (training rows, held-out rows). Give rows that are in time order labels or pairs, as shuffling leaks.
+        estimator: `fit_ml`, `fit_map`, `fit_laplace`, `sample_posterior`, or any callable like them.
+
+    Each fit sees its training rows alone, and only the list of classes comes from all of them.
+    """
+    if not callable(estimator):
+        raise InputError(f"estimator must be a function such as mapml.fit_map, not {estimator!r}.")
+    found = validate(
+        {"model": models} if isinstance(models, Model) else models,
+        (x, y, weights),
+        folds,
+        estimator,
+        key,
+        dtype,
+        progress,
+    )
+    if not all(found.converged.values()):
+        warnings.warn(found.message, FitWarning, stacklevel=2)
+    return found
+
+
+def validate(
+    models: Any, data: tuple[Any, ...], folds: Any, estimator: Any, key: Any, dtype: Any, progress: bool | None
+) -> Validation:
+    if not (isinstance(models, Mapping) and models and all(isinstance(m, Model) for m in models.values())):
+        raise InputError('models must be a dict of mapml.Model, such as {"line": line, "cubic": cubic}.')
+    with crew("cross_validate", None, dtype, progress) as workers:
+        families = _families(models, *data, shared=estimator is fit_map)
+        likelihood, (_, y, weights) = families[0].models[0].likelihood, families[0].data
+        splits = folds_of(folds, len(y), likelihood.encode(y) if isinstance(likelihood, Classifier) else None, key)
+        totals, visits = {name: np.zeros(len(y)) for name in models}, np.zeros(len(y))
+        longest, failures = Fold(*(max(side, key=len) for side in zip(*splits, strict=True))), {}
+
+        def run(job: tuple[_Family, int]) -> list[tuple[Any, int, np.ndarray, str | None]]:
+            family, index = job
+            options = {"key": key, "dtype": dtype, "progress": False}
+            scores = list(_scores(family, splits[index], longest, estimator, options))
+            workers.advance(len(scores))
+            return [(name, index, *rest) for name, *rest in scores]
+
+        for family in families:
+            for scores in workers.map(run, [(family, index) for index in range(len(splits))]):
+                for name, index, log_density, reason in scores:
+                    np.add.at(totals[name], splits[index].test, log_density)
+                    failures |= {name: f"in fold {index}: {reason}"} if reason and name not in failures else {}
+        for fold in splits:
+            np.add.at(visits, fold.test, 1)
+        return _summary({name: total / visits for name, total in totals.items()}, visits > 0, weights, failures)
+
+
+def _families(models: Mapping[Any, Model], x: Any, y: Any, weights: Any, shared: bool) -> list[_Family]:
+    families: list[_Family] = []
+    firsts: list[Model] = []
+    for name, model in models.items():
+        kin = (f for f, first in zip(families, firsts, strict=True) if differ_only_in_scales(first, model))
+        if not (shared and can_share_rows(model)) or (family := next(kin, None)) is None:
+            bound, data = prepare(model, x, y, weights)
+            families.append(
+                family := _Family([], [model.replace(likelihood=bound.likelihood)], data._replace(y=array("y", y)))
+            )
+            firsts.append(model)
+        else:
+            family.models.append(model.replace(likelihood=family.models[0].likelihood))
+        family.keys.append(name)
+    return families
+
+
+def _scores(
+    family: _Family, fold: Fold, longest: Fold, estimator: Any, options: dict[str, Any]
+) -> Iterator[tuple[Any, np.ndarray, str | None]]:
+    """For each model: its key, the log density of the held-out rows, and why the fit failed if it did."""
+    results, is_rowwise = _fits(family, fold.train, len(longest.train), estimator, options)
+    x, y, _ = take(family.data, np.resize(fold.test, len(longest.test)) if is_rowwise else fold.test)
+    for index, result in results:
+        log_density = predict(result, x).log_prob(y)
+        if log_density.shape != (len(y),):
+            raise InputError("Cross-validation scores single rows, but this likelihood treats them as one joint event.")
+        yield family.keys[index], log_density[: len(fold.test)], None if result.converged else result.message
+
+
+def _fits(
+    family: _Family, rows: np.ndarray, size: int, estimator: Any, options: dict[str, Any]
+) -> tuple[Iterator[tuple[int, Any]], bool]:
+    """Each model's result with its position, and whether rows are known to be independent."""
+    model, (x, y, weights) = family.models[0], take(family.data, rows)
+    if estimator not in (fit_map, fit_ml):
+        extra = {} if weights is None else {"weights": weights}
+        accepted = options if getattr(estimator, "__module__", "").startswith("mapml.") else {}
+        return iter([(0, estimator(model, x, y, **extra, **accepted))]), False
+    bound, data = prepare(model, x, y, weights)
+    problem = pose(bound, data, with_prior=estimator is fit_map, boxed=True)
+    is_rowwise = problem.parts.is_rowwise()
+    if is_rowwise and not problem.parts.is_ready and len(problem.data.y) < size:
+        # Rows repeated at no weight give every fold one shape, and so one compiled program.
+        count, data = len(problem.data.y), problem.data
+        data = take(data._replace(weights=np.ones(count) if weights is None else data.weights), np.arange(size) % count)
+        padded = pose(bound, data, with_prior=problem.with_prior, boxed=True)
+        problem = padded.with_weights(data.weights * (np.arange(size) < count))
+    if len(family.models) == 1:
+        return iter([(0, fit_problem(problem, Options(False, options["key"]), std_errors=False)[0])]), is_rowwise
+    batches = sweep(problem, family.models, std_errors=False)
+    members = {}
+    for where, fit in batches:
+        members |= {index: fit[i] for i, index in enumerate(where)} if np.ndim(where) else {where: fit}
+    return iter(members.items()), is_rowwise
+
+
+def _summary(
+    log_density: dict[Any, np.ndarray], scored: np.ndarray, weights: Any, failures: dict[Any, str]
+) -> Validation:
+    counts = scored * (1.0 if weights is None else weights)
+    if not counts.any():
+        raise InputError("Every held-out row has a weight of zero.")
+
+    def mean_and_error(values: np.ndarray) -> tuple[float, float]:
+        values, shares = values[counts > 0], counts[counts > 0] / counts.sum()
+        mean = shares @ values
+        return float(mean), float(np.sqrt(shares @ (values - mean) ** 2 / (counts.sum() - 1)))
+
+    summaries = {name: mean_and_error(values) for name, values in log_density.items()}
+    mean, error = ({name: pair[i] for name, pair in summaries.items()} for i in (0, 1))
+    best = max(mean, key=lambda name: np.nan_to_num(mean[name], nan=-np.inf))
+    behind = {name: mean_and_error(log_density[best] - values) for name, values in log_density.items()}
+    message = "Converged."
+    if failures:
+        name, reason = next(iter(failures.items()))
+        message = f"Some fits of {listing(map(repr, failures))} did not converge. {name!r} {reason}"
+    return Validation(log_density, mean, error, {name: name not in failures for name in mean}, behind, best, message)
