@@ -20,7 +20,7 @@ class Workload:
     name: str
     data: Callable
     contestants: dict[str, Callable]
-    objective: Callable  # in nats, of a contestant's answer
+    objective: Callable  # of a contestant's answer; lower is better, and for a fit it is in nats
     tolerance: float
 
     def measure(self, seed, fresh):
@@ -34,7 +34,7 @@ class Workload:
         warm = {name: min(seconds) for name, seconds in times.items()}
         best, size = min(values.values()), sum(array.nbytes for array in data) / 1e6
         if values["mapml"] - best > self.tolerance:
-            raise SystemExit(f"{self.name}: mapml ended {values['mapml'] - best:.3g} nats above a peer")
+            raise SystemExit(f"{self.name}: mapml ended {values['mapml'] - best:.3g} above a peer")
         for name in self.contestants:
             first, first_memory, warm_memory = fresh(name)
             gap = values[name] - best
@@ -55,7 +55,7 @@ class Workload:
         return seconds, first_memory, with_peak_memory(run, data)[1]
 
 
-HEADER = ["workload", "contestant", "warm", "mapml's lead", "first call", "peak MB, first / warm", "nats above best"]
+HEADER = ["workload", "contestant", "warm", "mapml's lead", "first call", "peak MB, first / warm", "above best"]
 
 
 def seconds_per_call(run, data):

@@ -1,19 +1,24 @@
 """Run each workload beside its peers and print a Markdown table: python benchmarks/run.py [PATTERN]"""
 
 import argparse
+import importlib
 import json
 import os
 import re
 import sys
 from subprocess import check_output
 
+sys.path.append(os.path.join(os.path.dirname(__file__), "..", "examples"))  # for its loader of image sets
+
 # These pin OpenBLAS to an older processor's kernels, which would slow the peers. It reads them when it loads.
 for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
     os.environ.pop(variable, None)
 
+# Each has a list of WORKLOADS. A first call's process imports only its own, with that one's peers.
+SUITES = ["fits", "neighbors"]
+
 
 def main():
-    import fits
     import harness
     import jax
     import threadpoolctl
@@ -21,22 +26,23 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the workloads to run")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--first-call", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--first-call", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
-    workloads = {workload.name: workload for workload in fits.WORKLOADS}
     if options.first_call:
-        name, contestant = options.first_call
+        suite, name, contestant = options.first_call
+        workload = next(w for w in importlib.import_module(suite).WORKLOADS if w.name == name)
         jax.devices()
-        print(json.dumps(workloads[name].first_call(options.seed, contestant)))
+        print(json.dumps(workload.first_call(options.seed, contestant)))
         return
 
     kernels = {pool["architecture"] for pool in threadpoolctl.threadpool_info() if "architecture" in pool}
     print(f"{os.cpu_count()} cores, JAX {jax.__version__} on {jax.default_backend()}, BLAS kernels {kernels}")
-    if chosen := [name for name in workloads if re.search(options.pattern, name)]:
+    workloads = [(suite, w) for suite in SUITES for w in importlib.import_module(suite).WORKLOADS]
+    if matching := [(suite, w) for suite, w in workloads if re.search(options.pattern, w.name)]:
         print_header(harness.HEADER)
-    for name in chosen:
-        command = [sys.executable, __file__, "--seed", str(options.seed), "--first-call", name]
-        for row in workloads[name].measure(options.seed, lambda who, c=command: json.loads(check_output([*c, who]))):
+    for suite, workload in matching:
+        command = [sys.executable, __file__, "--seed", str(options.seed), "--first-call", suite, workload.name]
+        for row in workload.measure(options.seed, lambda who, c=command: json.loads(check_output([*c, who]))):
             print_row(row)
     import posteriors  # its peers are slow to import, and a first call's process does without them
 
