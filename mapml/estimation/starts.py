@@ -1,5 +1,6 @@
 """More than one start: those the user asked for, and a nudge off a saddle or a symmetric point."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,15 +9,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mapml.arrays import Array, as_key, cast, choose, namespace, to_host, under_trace
-from mapml.estimation import diagnosis
-from mapml.estimation.search import Outcome
+from mapml.arrays import Array, as_key, cast, choose, host_random, namespace, to_host, under_trace
+from mapml.estimation import components, dense, diagnosis
+from mapml.estimation.search import Outcome, Search
+from mapml.objective.curvature import Order
 from mapml.objective.distributions import sample_like
 from mapml.objective.problem import Problem
 from mapml.status import Status
 
 _DRAWS_PER_START = 40
 _NUDGE = 0.02
+_SCOUTING_STEPS = 150
+_SCOUTING_WORK = 5e7  # rows times parameters squared, over all scouts: a few seconds
+_FEWEST_SCOUTS, _MOST_SCOUTS = 4, 16
+_HOPS = (1.0, 0.5, 2.0, 0.25)
 
 
 class Attempt(NamedTuple):
@@ -28,10 +34,16 @@ class Attempt(NamedTuple):
 def best_attempt(
     problem: Problem, attempt: Callable[[Array], Attempt], restarts: int, key: object, nudge: bool
 ) -> tuple[Attempt, Array]:
-    """The best of the attempts, and how many of the starts reached its value."""
+    """The best of the attempts, and how many of the starts reached its value. `nudge` allows further Newton runs."""
+    nudge = nudge and not under_trace()
+    if components.is_mixture(problem):
+        attempt = functools.partial(_of_mixture, problem, attempt)
+        if not restarts:
+            first = attempt(problem.start if nudge else apart(problem, problem.start))
+            return _regrouped(problem, attempt, first, key) if nudge else first, 1
     if not restarts:
         first = attempt(problem.start)
-        return _nudged(problem, attempt, first) if nudge and not under_trace() else first, 1
+        return _nudged(problem, attempt, first) if nudge and not problem.is_linear else first, 1
     starts = to_host(jnp.vstack([problem.start, spread(problem, restarts, as_key(key))]))
     if under_trace():
         stacked = jax.lax.map(attempt, starts)
@@ -40,6 +52,14 @@ def best_attempt(
         attempts = [attempt(start) for start in starts]
     best = functools.reduce(_better, attempts)
     return best, sum(abs(a.outcome.value - best.outcome.value) < diagnosis.SAME_VALUE for a in attempts)
+
+
+def apart(problem: Problem, start: Array) -> Array:
+    """The start, nudged if it makes two components of a mixture identical: their gradients would be too."""
+    if not components.is_mixture(problem):
+        return start
+    nudged = around_start(dataclasses.replace(problem, start=start), _nudges(problem))
+    return choose(components.census(problem, start).twins.any(), nudged, start)
 
 
 def spread(problem: Problem, count: int, key: Array) -> Array:
@@ -80,9 +100,49 @@ def _nudged(problem: Problem, attempt: Callable[[Array], Attempt], best: Attempt
     if best.outcome.status == Status.STALLED and best.outcome.weak.any():
         best = _better(best, attempt(cast(best.outcome.vector + _NUDGE * _downhill(best.outcome))))
     if best.outcome.status in (Status.NOT_IDENTIFIED, Status.STALLED) and np.isfinite(best.outcome.value):
-        noise = np.random.default_rng(0).normal(size=len(problem.start))
-        best = _better(best, attempt(around_start(problem, _NUDGE * noise)))
+        best = _better(best, attempt(around_start(problem, _nudges(problem))))
     return best
+
+
+def _nudges(problem: Problem) -> np.ndarray:
+    return _NUDGE * np.random.default_rng(0).normal(size=len(problem.start))
+
+
+def _of_mixture(problem: Problem, attempt: Callable[[Array], Attempt], start: Array) -> Attempt:
+    found = attempt(start)
+    return found._replace(outcome=components.checked(problem, found.outcome))
+
+
+def _regrouped(problem: Problem, attempt: Callable[[Array], Attempt], first: Attempt, key: object) -> Attempt:
+    """A mixture has many modes, so short runs scout for a better one than the first start led to."""
+    if first.outcome.value == np.inf or (first.outcome.status == Status.MAX_STEPS and first.steps < _SCOUTING_STEPS):
+        return first
+    started_by_user = problem.model.init and not components.census(problem, problem.start).twins.any()
+    if started_by_user and first.outcome.status == Status.CONVERGED:
+        return first
+    few = problem if problem.sample is None else problem.on_sample()
+
+    def scout(start: Array) -> Outcome:
+        return components.checked(few, dense.solve(Search(few, _SCOUTING_STEPS), cast(start), None))
+
+    best = known = first.outcome if few is problem else scout(first.outcome.vector)
+    random, size, work = host_random(key), problem.space.size, few.objective.rows.count * problem.space.size**2
+    for turn in range(int(np.clip(_SCOUTING_WORK / work, _FEWEST_SCOUTS, _MOST_SCOUTS))):
+        hub = problem.start if turn % 2 or best.status == Status.NO_OPTIMUM else best.vector
+        hop = _reach(few, hub) * _HOPS[turn % len(_HOPS)] * random.normal(size=size)
+        found = scout(hub + hop if turn or best.status == Status.CONVERGED else apart(few, best.vector))
+        # A component on barely more rows than it has parameters is a chance alignment, however likely.
+        rows = components.census(few, found.vector).rows
+        is_sound = rows.min() > 2 * size / len(rows) or best.status > Status.EXACT_FIT
+        best = found if is_sound and diagnosis.improves(found, best) else best
+    return first if best is known else _better(first, attempt(best.vector))
+
+
+def _reach(problem: Problem, vector: Array) -> Array:
+    """How far each coordinate must move to change a typical row's log density by about one, in any units."""
+    metric = Search(problem, 1).look(vector, problem.free, Order.GAUSS_NEWTON, None)[0].geometry.metric
+    rows = len(problem.data.y) if problem.data.weights is None else problem.data.weights.sum()
+    return problem.free * np.where(metric > 0, np.sqrt(rows) / metric, 0)
 
 
 def _downhill(saddle: Outcome) -> Array:

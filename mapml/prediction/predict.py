@@ -13,12 +13,14 @@ from mapml.data import check_count, inputs, row_count, targets
 from mapml.errors import InputError
 from mapml.labels import label_of
 from mapml.likelihoods import Classifier
+from mapml.mixtures import NormalMixture
 from mapml.model import ReadyLikelihood
 from mapml.objective.distributions import unwrapped
 from mapml.objective.parts import trace_parts
 from mapml.objective.tracing import check_indices, convert
 from mapml.prediction import mixture as mixtures
 from mapml.prediction.mixture import Mixture
+from mapml.prediction.modes import Modes, modes
 from mapml.prediction.quantiles import quantiles
 from mapml.results.form import Result, upper_tail
 from mapml.results.tables import Table, Tabular
@@ -107,6 +109,22 @@ class Prediction(Tabular):
             values = to_host(mixtures.sample(self.mixture, as_key(key), n, self.noise))
             is_label = self.noise and isinstance(self.likelihood, Classifier)
             return label_of(values, self.likelihood.classes) if is_label else values
+
+    @functools.cached_property
+    def modes(self) -> Modes:
+        """A Gaussian mixture's `weights`, `means`, `scales` and `covariances` for each row, noise included."""
+        if not isinstance(self._kind, NormalMixture):
+            raise AttributeError("Only likelihoods.gaussian_mixture has modes; use mean and interval.")
+        with precision():
+            return to_host(modes(self.mixture))
+
+    @property
+    def mode(self) -> Array:
+        """The mean of each row's most probable component, shaped like y. The overall mean may lie between modes."""
+        weights, means = self.modes.weights, self.modes.means
+        axis, heaviest = weights.ndim - 1, weights.argmax(axis=-1)
+        heaviest = heaviest.reshape(*heaviest.shape, *[1] * (means.ndim - axis))
+        return namespace(means).take_along_axis(means, heaviest, axis).squeeze(axis)
 
     @property
     def probs(self) -> Array:

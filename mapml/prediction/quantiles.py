@@ -10,6 +10,7 @@ import numpyro.distributions as dist
 from jax.scipy.special import gammaln, ndtri
 
 from mapml.arrays import Array, epsilon
+from mapml.mixtures import NormalMixture
 from mapml.objective.distributions import is_location_scale, typical_value, unwrapped
 from mapml.prediction.mixture import SIMULATIONS, Mixture
 
@@ -35,7 +36,10 @@ def quantiles(mixture: Mixture, probabilities: Array, noise: bool) -> Array:
         return jax.vmap(lambda _: mixture.expectation(0))(probabilities)
     if mixture.count == 1 and type(first) is dist.Normal:
         return jax.vmap(lambda p: jnp.broadcast_to(first.icdf(p), mixture.shape))(probabilities)
-    has_cdf = noise and first.event_dim == 0 and mixture.has(lambda d: d.cdf(jnp.zeros(mixture.shape)))
+    has_marginals = isinstance(first, NormalMixture)
+    has_cdf = noise and (
+        has_marginals or (first.event_dim == 0 and mixture.has(lambda d: d.cdf(jnp.zeros(mixture.shape))))
+    )
     has_variance = mixture.has(lambda d: d.variance)
     count = max(SIMULATIONS, mixture.count) if noise and not has_cdf else mixture.count
 
@@ -50,6 +54,8 @@ def quantiles(mixture: Mixture, probabilities: Array, noise: bool) -> Array:
         if not has_cdf:
             return (value(i) <= points) * 1.0
         inner = unwrapped(mixture.component(i))
+        if has_marginals:
+            return jax.vmap(inner.marginal_cdf)(points)
         below = _student_t_cdf(inner, points) if type(inner) is dist.StudentT else jax.vmap(inner.cdf)(points)
         return jnp.where(inner.support(points) & ~jnp.isnan(below), below, points > value(i))
 
