@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import sklearn.calibration
 import sklearn.metrics
 from numpy.testing import assert_allclose
 
@@ -35,3 +36,27 @@ def test_metrics_match_scikit_learn():
 def test_bad_input(metric, y, predicted, message):
     with pytest.raises(InputError, match=message):
         metric(y, predicted)
+
+
+def test_the_confusion_matrix_matches_scikit_learn():
+    y, guess, weights = np.random.default_rng(0).integers(0, 3, (3, 50))
+    names, order = np.array(["a", "b", "c"]), ["c", "unused", "a", "b"]
+    assert_allclose(metrics.confusion_matrix(y, guess), sklearn.metrics.confusion_matrix(y, guess))
+    expected = sklearn.metrics.confusion_matrix(names[y], names[guess], labels=order, sample_weight=weights)
+    assert_allclose(metrics.confusion_matrix(names[y], names[guess], order, weights), expected)
+    with pytest.raises(InputError, match="label 2 is not one of"):
+        metrics.confusion_matrix(y, guess, [0, 1])
+
+
+def test_calibration_matches_scikit_learn():
+    random = np.random.default_rng(0)
+    probs, (y, weights) = random.dirichlet(np.ones(3), 500), random.integers(0, 3, (2, 500))
+    right, confidence = (np.repeat(values, weights) for values in (probs.argmax(axis=1) == y, probs.max(axis=1)))
+    accuracy, mean_confidence = sklearn.calibration.calibration_curve(right, confidence, n_bins=10)
+    rows = np.histogram(confidence, np.linspace(0.3, 1, 8))[0]
+    assert_allclose(metrics.reliability_curve(y, probs, weights=weights), [mean_confidence, accuracy, rows])
+    expected = rows @ abs(accuracy - mean_confidence) / rows.sum()
+    assert_allclose(metrics.calibration_error(y, probs, weights=weights), expected)
+    assert metrics.calibration_error([0, 1], [0.0, 1.0]) == 0
+    with pytest.raises(InputError, match="bins"):
+        metrics.calibration_error(y, probs, bins=0)
