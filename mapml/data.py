@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import scipy.sparse
 
-from mapml.arrays import Array, Tree, as_array, as_float, is_traced
+from mapml.arrays import Array, Tree, as_array, as_float, is_traced, namespace
 from mapml.errors import InputError, listing, suggestion
 from mapml.model import Model, ReadyFunction, ReadyLikelihood
 from mapml.threads import stretches, sum_over
@@ -97,6 +97,33 @@ def check_columns(wanted: Any, present: Any) -> None:
     for name in wanted:
         if name not in present:
             raise InputError(f"x has no column {name!r}; it has {listing(present)}.{suggestion(name, present)}")
+
+
+def as_columns(columns: Any) -> tuple[Any, ...] | None:
+    if columns is None:
+        return None
+    chosen = (columns,) if isinstance(columns, str | int) else tuple(columns)
+    if not chosen or any(isinstance(column, bool | np.bool_) for column in chosen):
+        raise InputError(f"columns must list names or positions, not {columns!r}.")
+    return tuple(column.item() if isinstance(column, np.generic) else column for column in chosen)
+
+
+def table_of(x: Tree, columns: tuple[Any, ...] | None) -> Array:
+    """The chosen columns side by side; a view of `x` where possible."""
+    if x is None:
+        raise InputError("A ready function needs x, but it is None.")
+    if isinstance(x, Mapping):
+        check_columns(columns or (), x)
+        chosen = [as_array(x[name]) for name in columns or x]
+        return namespace(chosen).concatenate([column.reshape(column.shape[0], -1) for column in chosen], axis=1)
+    table = as_array(x)
+    table = table.reshape(table.shape[0], -1)
+    if columns is None:
+        return table
+    if not all(isinstance(column, int) for column in columns):
+        raise InputError(f"The columns {list(columns)} are read by name, so x must be a dict or frame.")
+    check_columns(columns, range(-table.shape[1], table.shape[1]))
+    return table[:, np.array(columns)]
 
 
 def array(name: str, value: Any) -> Array:

@@ -13,20 +13,26 @@ from mapml.data import inputs, prepare, row_count
 from mapml.labels import label_of
 from mapml.likelihoods import Classifier
 from mapml.model import Model
+from mapml.networks import networks_in
 from mapml.objective.distributions import log_density, row_log_densities, sample_like, weighted_sum
 from mapml.objective.matching import complete, priors_per_leaf
 from mapml.objective.parameters import gather
 from mapml.objective.parts import examine
+from mapml.objective.scaling import Scales, working_precision
 from mapml.objective.tracing import call, convert, dtypes_for
 
 
 def init_params(model: Model, x: Any, y: Any, key: Any = 0) -> Params:
     """The parameters that a fit starts from: `init` where given, else from the ready parts and the priors.
 
-    No ready part starts at random, so `key` has no effect.
+    `key` draws the layers of a ready network, which come in the precision that a fit would use.
     """
     with precision():
-        return to_host(gather(*prepare(model, x, y))[0])
+        model, data = prepare(model, x, y)
+        if not networks_in(model):
+            return to_host(gather(model, data)[0])
+    with precision(working_precision(model, data)):
+        return to_host(Scales(model, data, with_prior=True).start(key))
 
 
 def log_likelihood(model: Model, params: Params, x: Any, y: Any, weights: Any = None) -> Array:

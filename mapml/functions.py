@@ -12,11 +12,12 @@ import numpy as np
 import scipy.special
 
 from mapml.arrays import Array, Params, Tree, as_array, as_float, is_traced, namespace, record, static
-from mapml.data import check_columns, numbers, row_count
+from mapml.data import as_columns, numbers, row_count, table_of
 from mapml.errors import InputError
 from mapml.model import ReadyFunction
+from mapml.networks import Network, convnet, mlp
 
-__all__ = ["add", "basis", "linear", "polynomial"]
+__all__ = ["add", "basis", "convnet", "linear", "mlp", "polynomial"]
 
 MAX_MONOMIALS = 5000
 
@@ -27,7 +28,7 @@ def linear(intercept: bool = True, columns: Any = None, standardize: bool = Fals
     `columns` picks names from a dict or frame, or positions from an array. With `standardize`, `coef` and
     its prior refer to columns scaled to mean 0 and standard deviation 1 on the training rows.
     """
-    return Linear(intercept, _as_columns(columns), standardize)
+    return Linear(intercept, as_columns(columns), standardize)
 
 
 def polynomial(degree: int, intercept: bool = True, domain: Any = None, columns: Any = None) -> "Polynomial":
@@ -43,7 +44,7 @@ def polynomial(degree: int, intercept: bool = True, domain: Any = None, columns:
         paired = domain.ndim in (1, 2) and domain.shape[-1] == 2
         if not paired or not (is_traced(domain) or (np.isfinite(domain).all() and (np.diff(domain) > 0).all())):
             raise InputError(f"domain must be (low, high) with low < high, or a pair per column, not {domain}.")
-    return Polynomial(intercept, _as_columns(columns), int(degree), domain)
+    return Polynomial(intercept, as_columns(columns), int(degree), domain)
 
 
 def basis(features: Callable[[Any], Any], intercept: bool = True) -> "Basis":
@@ -60,7 +61,7 @@ def add(intercept: bool = True, **parts: Callable[..., Any]) -> "Sum":
     """
     if not parts or not all(callable(part) for part in parts.values()):
         raise InputError("add takes functions by keyword, as in add(trend=linear(), season=basis(waves)).")
-    ready = {name: replace(p, intercept=False) for name, p in parts.items() if isinstance(p, Term | Sum)}
+    ready = {name: replace(p, intercept=False) for name, p in parts.items() if isinstance(p, Term | Sum | Network)}
     custom = tuple((name, part) for name, part in parts.items() if name not in ready)
     return Sum(intercept, ready, custom)
 
@@ -107,20 +108,7 @@ class Term(ReadyFunction):
         return {("coef",): self}
 
     def _table(self, x: Tree) -> Array:
-        """The chosen columns side by side; a view of `x` where possible."""
-        if x is None:
-            raise InputError("A ready function needs x, but it is None.")
-        if isinstance(x, Mapping):
-            check_columns(self.columns or (), x)
-            chosen = [as_array(x[name]) for name in self.columns or x]
-            return namespace(chosen).concatenate([column.reshape(len(column), -1) for column in chosen], axis=1)
-        table = as_array(x).reshape(len(x), -1)
-        if self.columns is None:
-            return table
-        if not all(isinstance(column, int) for column in self.columns):
-            raise InputError(f"The columns {list(self.columns)} are read by name, so x must be a dict or frame.")
-        check_columns(self.columns, range(-table.shape[1], table.shape[1]))
-        return table[:, np.array(self.columns)]
+        return table_of(x, self.columns)
 
     def _column_names(self, count: int) -> list[str] | None:
         named = self.columns is not None and len(self.columns) == count and isinstance(self.columns[0], str)
@@ -247,6 +235,10 @@ class Sum(ReadyFunction):
         read = [part.columns_read() for part in self.ready.values()]
         return None if self.custom or None in read else tuple(dict.fromkeys(itertools.chain(*read)))
 
+    def ready_parts(self) -> dict[tuple[str, ...], ReadyFunction]:
+        inner = {name: self.ready[name].ready_parts() for name in sorted(self.ready)}
+        return {(name, *path): part for name, parts in inner.items() for path, part in parts.items()}
+
     def linear_terms(self) -> dict[tuple[str, ...], Any] | None:
         terms = {name: self.ready[name].linear_terms() for name in sorted(self.ready)}
         if self.custom or None in terms.values():
@@ -260,15 +252,6 @@ def check_width(features: Array, coef: Array) -> None:
             f"x gives {features.shape[1]} features a row, but the model has coefficients for {len(coef)}. "
             "Rows go on the first axis, so a single row has shape (1, columns)."
         )
-
-
-def _as_columns(columns: Any) -> tuple[Any, ...] | None:
-    if columns is None:
-        return None
-    chosen = (columns,) if isinstance(columns, str | int) else tuple(columns)
-    if not chosen or any(isinstance(column, bool | np.bool_) for column in chosen):
-        raise InputError(f"columns must list names or positions, not {columns!r}.")
-    return tuple(column.item() if isinstance(column, np.generic) else column for column in chosen)
 
 
 def _monomials(width: int, degree: int) -> list[tuple[int, ...]]:

@@ -32,6 +32,10 @@ class ReadyFunction:
         """The columns of `x` that are read, or None if any may be."""
         raise NotImplementedError
 
+    def ready_parts(self) -> "dict[tuple[str, ...], ReadyFunction]":
+        """The ready functions that this one sums, by the path to their parameters."""
+        return {(): self}
+
     def linear_terms(self) -> dict[tuple[str, ...], Any] | None:
         """If the outputs are `intercept + sum(term.features(x) @ coef)`, each term by the path to its `coef`."""
         return None

@@ -9,11 +9,12 @@ import optax
 from mapml.arrays import precision, under_trace
 from mapml.data import prepare
 from mapml.errors import FitWarning
-from mapml.estimation import messages
 from mapml.estimation.assembly import assemble
-from mapml.estimation.modes import MAX_STEPS, Options, find_mode
+from mapml.estimation.modes import MAX_STEPS, Options, describe, find_mode
 from mapml.model import Model
+from mapml.networks import networks_in
 from mapml.objective.problem import Problem, pose
+from mapml.objective.scaling import working_precision
 from mapml.results.fit import Fit
 from mapml.status import Status
 
@@ -32,6 +33,8 @@ def fit_ml(
     max_steps: int = MAX_STEPS,
     std_errors: bool = True,
     optimizer: optax.GradientTransformation | None = None,
+    batch_size: int | None = None,
+    epochs: int | None = None,
 ) -> Fit:
     """The parameters that maximise the likelihood. The prior's density is dropped and its support kept.
 
@@ -43,7 +46,7 @@ def fit_ml(
     >>> print(fit.params["coef"].round(3), fit.std_errors["coef"].round(3))
     [0.8] [0.346]
     """
-    options = Options(progress, key, restarts, tolerance, max_steps, optimizer)
+    options = Options(progress, key, restarts, tolerance, max_steps, optimizer, batch_size, epochs)
     return _fit(model, (x, y, weights), options, dtype, std_errors, with_prior=False)
 
 
@@ -61,6 +64,8 @@ def fit_map(
     max_steps: int = MAX_STEPS,
     std_errors: bool = True,
     optimizer: optax.GradientTransformation | None = None,
+    batch_size: int | None = None,
+    epochs: int | None = None,
 ) -> Fit:
     """The mode of the posterior, in the model's own parameters.
 
@@ -68,8 +73,8 @@ def fit_map(
         x: rows first: an array, a dict of arrays, a data frame, or None.
         y: targets, rows first.
         weights: a count for each row; 2 repeats it and 0 drops it.
-        key: an integer or a JAX key, which places the restarts.
-        dtype: float64 (the default) or float32. Under `jit` or `vmap` the caller's precision is used.
+        key: an integer or a JAX key, which draws a network's start, the minibatches and the restarts.
+        dtype: float64, or float32 as networks are by default. Under `jit` or `vmap`, the caller's precision.
         progress: whether to show a bar. By default, only on long work at a terminal or in a notebook.
         restarts: further starts, spread over the prior, else around `init`. The best mode is returned.
         tolerance: nats per parameter that may remain. By default small problems are polished to rounding.
@@ -77,6 +82,8 @@ def fit_map(
         std_errors: False leaves out the standard errors and the covariance.
         optimizer: an Optax optimiser to use instead of the library's choice. It sees a dict of unconstrained
             parameters, and the objective divided by the number of rows.
+        batch_size, epochs: either asks for minibatch training, by Adam unless `optimizer` is given. It ends as
+            `EPOCHS_DONE`, with no warning. By default 128 rows, and 10 epochs or 2,000 steps, whichever is more.
 
     Raises `InputError` on bad input. If there is no unique optimum, or it was not reached, the `Fit` has
     `converged` false and a `FitWarning` says why.
@@ -87,14 +94,17 @@ def fit_map(
     >>> print(fit_map(counts, None, [0, 1, 1]).params["rate"].round(6))
     0.75
     """
-    options = Options(progress, key, restarts, tolerance, max_steps, optimizer)
+    options = Options(progress, key, restarts, tolerance, max_steps, optimizer, batch_size, epochs)
     return _fit(model, (x, y, weights), options, dtype, std_errors, with_prior=True)
 
 
 def _fit(model: Model, data: tuple[Any, ...], options: Options, dtype: Any, std_errors: bool, with_prior: bool) -> Fit:
     with precision(dtype):
+        model, rows = prepare(model, *data)
+    with precision(working_precision(model, rows, options.in_batches) if dtype is None else dtype):
         own_optimizer = options.optimizer is not None
-        problem = pose(*prepare(model, *data), with_prior=with_prior, plain=own_optimizer, boxed=not own_optimizer)
+        boxed = not (own_optimizer or options.in_batches or networks_in(model))
+        problem = pose(model, rows, with_prior=with_prior, plain=own_optimizer, boxed=boxed)
         fit, warn = fit_problem(problem, options, std_errors)
     if warn:
         warnings.warn(fit.message, FitWarning, stacklevel=3)
@@ -103,11 +113,12 @@ def _fit(model: Model, data: tuple[Any, ...], options: Options, dtype: Any, std_
 
 def fit_problem(problem: Problem, options: Options, std_errors: bool) -> tuple[Fit, bool]:
     """The fit, and whether it calls for a warning."""
-    (outcome, steps, history), agreeing = find_mode(problem, options)
+    attempt, agreeing = find_mode(problem, options)
+    outcome, steps, history = attempt
     fit, undetermined = assemble(problem, outcome, steps, std_errors)
     if under_trace():
         return fit, False
-    note, warn = messages.describe(problem, outcome, int(steps), undetermined, options.optimizer is not None)
+    note, warn = describe(problem, attempt, undetermined, options)
     if agreeing <= options.restarts:
         note += f" The starts disagreed: {agreeing} of {options.restarts + 1} reached this, the best found."
     return dataclasses.replace(fit, status=Status(int(fit.status)), steps=int(steps), note=note, history=history), warn

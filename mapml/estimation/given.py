@@ -19,18 +19,23 @@ from mapml.status import Status
 _WINDOW = 200  # steps without gain after which the optimiser is done; momentum needs this long to turn round
 
 
-def solve(optimizer: optax.GradientTransformation, search: Search, start: Array, tolerance: float | None) -> Outcome:
+def descend(optimizer: optax.GradientTransformation, search: Search, start: Array, tolerance: float | None) -> Array:
+    """The best point that the optimiser reaches."""
     problem = search.problem
     objective, weights = problem.objective, problem.data.weights
     count = cast(len(problem.data.y) if weights is None else weights.sum())
-    params = _as_tree(problem.space, start)
+    params = as_tree(problem.space, problem.space.split(start))
 
     def leg(run: loop.Run, tolerance: Array, limit: Array) -> loop.Run:
         return _leg(optimizer, objective, count, run, tolerance, limit)
 
     run = loop.begin(params, to_host(_start(optimizer, params)))
     enough = 1e-3 * tolerance * len(start) if tolerance else diagnosis.polished()
-    end = _as_vector(problem.space, search.complete(leg, run, enough, search.limit).state.best)
+    return _as_vector(problem.space, search.complete(leg, run, enough, search.limit).state.best)
+
+
+def solve(optimizer: optax.GradientTransformation, search: Search, start: Array, tolerance: float | None) -> Outcome:
+    problem, end = search.problem, descend(optimizer, search, start, tolerance)
     tolerance = tolerance or diagnosis.CERTIFIED
     if len(start) > DENSE_UP_TO:
         return large.judge(search, end, tolerance)
@@ -44,14 +49,19 @@ def solve(optimizer: optax.GradientTransformation, search: Search, start: Array,
     return mode._replace(vector=end, value=here.value, report=here.report, status=status, gap=gap, pinned=pinned)
 
 
-def _as_tree(space: Space, vector: Array) -> Params:
-    tree = space.structure.unflatten(space.split(vector))
+def as_tree(space: Space, pieces: list[Array | None]) -> Params:
+    """Unconstrained pieces as an optimiser sees them: by name, without what is fixed."""
+    tree = space.structure.unflatten(pieces)
     return {name: value for name, value in tree.items() if jax.tree.leaves(value)}
 
 
-def _as_vector(space: Space, tree: Params) -> Array:
+def as_pieces(space: Space, tree: Params) -> list[Array | None]:
     pieces = iter(jax.tree.leaves(tree))
-    return space.join([None if slot.free_shape is None else next(pieces) for slot in space.slots])
+    return [None if slot.free_shape is None else next(pieces) for slot in space.slots]
+
+
+def _as_vector(space: Space, tree: Params) -> Array:
+    return space.join(as_pieces(space, tree))
 
 
 @functools.partial(jax.jit, static_argnums=0)

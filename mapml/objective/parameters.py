@@ -11,6 +11,7 @@ from mapml.arrays import Array, Params, Tree, cast, is_traced, namespace, to_hos
 from mapml.data import Data, fits_within
 from mapml.errors import InputError, listing, suggestion
 from mapml.model import Model, ReadyFunction, ReadyLikelihood
+from mapml.networks import Network, networks_in
 from mapml.objective.distributions import is_distribution, typical_value
 from mapml.objective.matching import as_arrays, hold, is_array, per_leaf, prior_at
 from mapml.objective.regions import Region, region
@@ -83,13 +84,16 @@ def _ready_starts(model: Model, data: Data) -> Params:
         baseline = likelihood.baseline(*some_targets(data))
     else:
         baseline = np.zeros(_output_shape(model, data))
-    if baseline.ndim > 1:
+    if baseline.ndim > 1 and not isinstance(function, Network):
         raise InputError(f"y has shape {data.y.shape}; a ready function needs (rows,) or (rows, outputs).")
     return function.init(data.x, baseline) | starts
 
 
 def _output_shape(model: Model, data: Data) -> tuple[int, ...]:
     """A custom likelihood may want another width than y's, which the user shows by the shape of `coef`."""
+    for network in networks_in(model).values():
+        if network.output_shape is not None:
+            return network.output_shape
     prior = model.prior.get("coef")
     shapes: Any = np.shape(model.init.get("coef", 0)), prior.shape() if is_distribution(prior) else ()
     return next((shape[1:] for shape in shapes if len(shape) == 2 and shape[1] > 1), data.y.shape[1:])

@@ -11,6 +11,7 @@ import numpyro.distributions as dist
 
 from mapml.arrays import Array, Params, Tree, record, static
 from mapml.objective.distributions import row_log_densities, sample_like, unwrapped
+from mapml.objective.programs import equations
 from mapml.objective.tracing import Traced
 
 T = TypeVar("T")
@@ -24,19 +25,23 @@ class Mixture:
     function: Traced | None  # None if it is linear
     likelihood: Any
     params: Params  # leading axis: draws
-    affine: tuple[Array, Array] | None  # slopes and levels, by draw
+    affine: tuple[Array, Array] | None  # slopes and levels by draw, if the function is linear or linearised
     x: Tree
-    features: Array | None
+    features: Tree
     shape: tuple[int, ...] = static()  # of the targets
 
     @property
     def count(self) -> int:
-        return len(jax.tree.leaves(self.params)[0])
+        return len(jax.tree.leaves((self.affine, self.params))[0])
 
     def component(self, draw: Array) -> Any:
-        params, affine = jax.tree.map(lambda values: jnp.asarray(values)[draw], (self.params, self.affine))
-        outputs = self.features @ affine[0] + affine[1] if self.function is None else self.function(params, self.x)
-        return self.likelihood(params, outputs, self.x)
+        def of_draw(values: Array) -> Array:
+            return jnp.asarray(values)[draw if len(values) > 1 else 0]
+
+        params, affine = jax.tree.map(of_draw, (self.params, self.affine))
+        if self.function is not None and affine is None:
+            return self.likelihood(params, self.function(params, self.x), self.x)
+        return self.likelihood(params, jax.tree.map(lambda table: table @ affine[0] + affine[1], self.features), self.x)
 
     def simulated(self, index: Array, key: Array) -> Array:
         return sample_like(self.component(index % self.count), jax.random.fold_in(key, index), self.shape)
@@ -55,7 +60,11 @@ class Mixture:
     def _fold(self, function: Callable[[Array], T], count: int, nothing: float, reduce: Any, combine: Any) -> T:
         if count == 1:
             return function(0)
-        chunks = -(-count * math.prod(self.shape) // _CELLS_PER_CHUNK)
+        cells = math.prod(self.shape)
+        if self.function is not None and self.affine is None:  # A hidden layer may be far wider than the targets.
+            steps = equations(self.function.program.traced)
+            cells = max([cells, *(math.prod(v.aval.shape) // 4 for eqn in steps for v in eqn.outvars)])
+        chunks = -(-count * cells // _CELLS_PER_CHUNK)
         size = -(-count // min(max(chunks, 1), count))
 
         def of_chunk(first: Array) -> T:

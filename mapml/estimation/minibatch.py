@@ -1,0 +1,174 @@
+"""Training on a few rows at a time. Over an epoch, the batches' objectives add up to the one objective."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from mapml.arrays import Array, Params, as_key, cast, host_random, to_host, under_trace
+from mapml.errors import InputError
+from mapml.estimation.given import as_pieces, as_tree
+from mapml.estimation.search import Outcome
+from mapml.estimation.starts import Attempt
+from mapml.estimation.training import outcome_at
+from mapml.objective.batches import Batches
+from mapml.objective.density import Objective
+from mapml.objective.problem import Problem
+from mapml.objective.rows import Block
+from mapml.objective.scaling import Scaling
+from mapml.status import Status
+
+BATCH_SIZE = 128
+_LEAST_EPOCHS = 10
+_LEAST_STEPS = 2000
+_PEAK_RATE = 0.06  # in the units of `Scaling`: 0.002 for a layer with 784 standardised inputs
+_WARM_UP = 0.05  # of the steps
+_ADAM = optax.scale_by_adam(b2=0.99, eps=1e-10)
+
+
+class Budget(NamedTuple):
+    batch_size: int
+    epochs: int
+    steps_per_epoch: int
+    steps: int
+
+
+class Plan(NamedTuple):
+    scaling: Scaling | None  # None under the user's own optimiser
+    count: Array  # of rows, by weight
+    steps_per_epoch: Array
+    steps: Array
+
+
+class State(NamedTuple):
+    params: Params  # unconstrained, by name
+    inner: Any  # the optimiser's
+    step: Array
+
+
+def budget_for(rows: int, batch_size: int | None, epochs: int | None, max_steps: int | None) -> Budget:
+    size = min(batch_size or BATCH_SIZE, rows)
+    per_epoch = -(-rows // size)
+    epochs = epochs or max(_LEAST_EPOCHS, -(-_LEAST_STEPS // per_epoch))
+    return Budget(size, epochs, per_epoch, min(epochs * per_epoch, max_steps or epochs * per_epoch))
+
+
+def train(
+    problem: Problem,
+    budget: Budget,
+    optimizer: optax.GradientTransformation | None,
+    scaling: Scaling,
+    start: Array,
+    key: Any,
+    advance: Callable[[int], object],
+) -> Attempt:
+    """The parameters after the last step. The history is the objective as each epoch's batches saw it."""
+    if not problem.parts.is_rowwise():
+        raise InputError(
+            "batch_size and epochs split the rows, but this model's may depend on each other. If row i of the outputs "
+            "depends on row i of x alone, pass Model(..., rowwise=True). The likelihood must keep rows apart too."
+        )
+    batches, space = Batches(problem, budget.batch_size), problem.space
+    params, weights = as_tree(space, space.split(start)), problem.data.weights
+    count = len(problem.data.y) if weights is None else weights.sum()
+    plan = cast(Plan(None if optimizer else scaling, count, budget.steps_per_epoch, budget.steps))
+    leg = functools.partial(_leg, optimizer or _ADAM, *jax.device_put((batches.objective, plan)))
+    state = State(params, _start(optimizer or _ADAM, params), np.int32(0))
+
+    def ended(state: State, status: Status) -> Outcome:
+        return outcome_at(problem, space.join(as_pieces(space, to_host(state.params))), status)
+
+    status = Status.EPOCHS_DONE if budget.steps == budget.epochs * budget.steps_per_epoch else Status.MAX_STEPS
+    if under_trace():
+        return Attempt(ended(_traced(leg, state, batches, budget, key), status), np.int32(budget.steps), None)
+    before, losses, waiting = state, [], np.zeros(0)
+    for positions in _legs(batches, budget, host_random(key).spawn(1)[0]):
+        blocks = batches.stacked(np.resize(positions, (batches.per_leg, budget.batch_size)))  # while the last leg runs
+        if not np.isfinite(waiting).all():
+            break
+        before, (state, waiting) = state, leg(state, blocks, np.int32(len(positions)))
+        losses.append(waiting)
+        advance(len(positions))
+    outcome = ended(state, status)
+    if not (np.isfinite(waiting).all() and np.isfinite(outcome.value)):
+        state, outcome = before, ended(before, Status.STALLED)
+    values = np.concatenate(losses)[: int(state.step)].astype(float) * count
+    epochs = np.arange(len(values)) // budget.steps_per_epoch
+    return Attempt(outcome, int(state.step), np.bincount(epochs, values) / np.bincount(epochs))
+
+
+def describe(attempt: Attempt, own_optimizer: bool) -> tuple[str, bool]:
+    """The message, and whether it calls for a warning."""
+    if attempt.outcome.status == Status.STALLED:
+        remedy = "Lower the learning rate, or leave optimizer out" if own_optimizer else "Give the parameters a prior"
+        return (
+            f"The loss became NaN or infinite, so these are the parameters after step {attempt.steps}. {remedy}.",
+            True,
+        )
+    if attempt.outcome.status == Status.MAX_STEPS:
+        return f"Out of steps after {attempt.steps}, before the epochs were done. Raise max_steps.", True
+    assert attempt.history is not None
+    return f"Trained for {len(attempt.history)} epochs. Minibatches end near a mode but do not certify one.", False
+
+
+def _legs(batches: Batches, budget: Budget, random: np.random.Generator) -> Iterator[np.ndarray]:
+    """The rows of each step, a few steps at a time."""
+    epochs = (batches.epoch(random.permutation(batches.count)) for _ in range(budget.epochs))
+    steps = itertools.islice(itertools.chain.from_iterable(epochs), budget.steps)
+    while positions := list(itertools.islice(steps, batches.per_leg)):
+        yield np.stack(positions)
+
+
+def _traced(leg: Callable[..., Any], state: State, batches: Batches, budget: Budget, key: Any) -> State:
+    def epoch(index: Array, state: State) -> State:
+        order = jax.random.permutation(jax.random.fold_in(as_key(key), index), batches.count)
+        steps = jnp.clip(budget.steps - state.step, 0, budget.steps_per_epoch)
+        return leg(state, batches.stacked(batches.epoch(order)), steps)[0]
+
+    return jax.lax.fori_loop(0, budget.epochs, epoch, state)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _start(optimizer: optax.GradientTransformation, params: Params) -> Any:
+    return optimizer.init(params)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _leg(
+    optimizer: optax.GradientTransformation, objective: Objective, plan: Plan, state: State, blocks: Block, steps: Array
+) -> tuple[State, Array]:
+    """A step on each of the first `steps` blocks, and the loss before each."""
+    space, update = objective.space, optax.with_extra_args_support(optimizer).update
+
+    def through(linear_map: Callable[..., Any], tree: Params) -> Params:
+        return as_tree(space, linear_map(as_pieces(space, tree)))
+
+    def step(index: Array, carried: tuple[State, Array]) -> tuple[State, Array]:
+        (params, inner, done), losses = carried
+        block = jax.tree.map(lambda stack: stack[index], blocks)
+
+        def per_row(params: Params) -> Array:
+            decoded = space.from_pieces(as_pieces(space, params))
+            loss = objective.loss(decoded.params, objective.outputs(decoded, block), block)[0]
+            return (plan.steps_per_epoch * loss - objective.log_prior(decoded)) / plan.count
+
+        loss, gradient = jax.value_and_grad(per_row)(params)
+        if plan.scaling is None:
+            moves, inner = update(gradient, inner, params, value=loss, grad=gradient, value_fn=per_row)
+        else:
+            moves, inner = update(through(plan.scaling.transpose, gradient), inner)
+            moves = through(plan.scaling, optax.tree.scale(-_rate((done + 0.5) / plan.steps), moves))
+        return State(optax.apply_updates(params, moves), inner, done + 1), losses.at[index].set(loss)
+
+    carried = state, jnp.zeros(len(blocks.y))
+    return step(0, carried) if len(blocks.y) == 1 else jax.lax.fori_loop(0, steps, step, carried)
+
+
+def _rate(progress: Array) -> Array:
+    """Up in a straight line, then down in another to zero at the last step."""
+    return _PEAK_RATE * jnp.minimum(progress / _WARM_UP, (1 - progress) / (1 - _WARM_UP))

@@ -1,0 +1,144 @@
+"""A network's mode, on all rows at once. Its symmetries leave flat directions, so they are not looked for."""
+
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from mapml.arrays import Array, cast, namespace, to_host, under_trace
+from mapml.estimation import diagnosis, given
+from mapml.estimation.methods import solver_for
+from mapml.estimation.search import Outcome, Search
+from mapml.likelihoods import Classifier
+from mapml.networks import networks_in
+from mapml.objective.curvature import Report
+from mapml.objective.density import Objective, value_at
+from mapml.objective.problem import Problem
+from mapml.objective.scaling import Scaling
+from mapml.objective.space import Space
+from mapml.solvers import loop
+from mapml.solvers.first_order import monitored
+from mapml.status import Status
+
+_WINDOW = 100
+_KINK_WIDTH = 0.01  # nats
+_LBFGS = monitored(optax.lbfgs(memory_size=20), window=_WINDOW, nats_per_unit=1.0)
+
+
+def solve(
+    optimizer: optax.GradientTransformation | None, scaling: Scaling, search: Search, start: Array, tolerance: Any
+) -> Outcome:
+    """Converged once L-BFGS, started afresh, gains next to nothing. After a user's optimiser it only judges."""
+    problem, nats = search.problem, (tolerance or diagnosis.CERTIFIED) * len(start)
+    if optimizer is not None:
+        vector = given.descend(optimizer, search, start, tolerance)
+        gain = _descend(Search(problem, 2 * _WINDOW), scaling, vector, nats)[1]
+    elif problem.has_corners:
+        return _at_corners(search, scaling, start, tolerance)
+    else:
+        vector, gain = _descend(search, scaling, start, nats / 10)
+        while not (under_trace() or search.exhausted or _is_runaway(problem, _measured(problem.objective, vector)[1])):
+            vector, gain = _descend(search, scaling, vector, nats / 10)
+            if not gain > nats:
+                break
+    outcome = outcome_at(problem, vector, Status.CONVERGED)
+    status = diagnosis.first_that_holds(
+        (_is_runaway(problem, outcome.report), Status.NO_OPTIMUM),
+        (search.exhausted & ~(gain <= nats), Status.MAX_STEPS),
+        (~(gain <= nats) & (optimizer is not None), Status.STALLED),
+    )
+    return outcome._replace(status=status)
+
+
+def outcome_at(problem: Problem, vector: Array, status: Status) -> Outcome:
+    """A point measured on all rows, with no curvature."""
+    value, report = to_host(_measured(problem.objective, vector))
+    value = namespace(value).nan_to_num(value, nan=np.inf, posinf=np.inf)
+    return Outcome.without_axes(vector, value, report, np.int32(status), cast(np.inf))
+
+
+def describe(problem: Problem, outcome: Outcome, steps: int, own_optimizer: bool) -> str | None:
+    """What is wrong, where a network calls for advice of its own."""
+    remedy = 'a prior on kernels, such as {"kernels": dist.Normal(0, 1)}, with fit_map'
+    if outcome.status == Status.NO_OPTIMUM:
+        if problem.noise.may_collapse:
+            return (
+                "No optimum exists: the network passes through every row, so the noise scale collapses to zero. "
+                "Fix the scale, or give it a prior that vanishes there, such as dist.LogNormal."
+            )
+        return f"No optimum exists: the network separates the classes, so kernels run off to infinity. Use {remedy}."
+    if outcome.status == Status.MAX_STEPS and not own_optimizer:
+        advice = f"Its kernels may grow for ever: use {remedy}" if _has_flat_output(problem) else "Raise max_steps"
+        return f"Out of steps after {steps}, with the network still improving. {advice}, or train with batch_size."
+    return None
+
+
+def _at_corners(search: Search, scaling: Scaling, start: Array, tolerance: Any) -> Outcome:
+    """L-BFGS gets near, unless there are bounds that it would cross. The solver for kinks finishes."""
+    problem = search.problem
+    if not problem.is_boxed:
+        with search.on(problem.softened(noise=_KINK_WIDTH, prior=_KINK_WIDTH)) as smooth:
+            start = _descend(smooth, scaling, start, diagnosis.CERTIFIED * len(start), search.limit // 2)[0]
+    found = solver_for(problem)(search, start, tolerance)
+    status = namespace(found.status).where(found.status == Status.NOT_IDENTIFIED, Status.CONVERGED, found.status)
+    return found._replace(status=status, geometry=None, axes=None)
+
+
+def _has_flat_output(problem: Problem) -> bool:
+    """Whether the last kernel may grow at no cost."""
+    slots = {slot.path: (slot, prior) for slot, prior in zip(problem.space.slots, problem.priors, strict=True)}
+    for path in networks_in(problem.model):
+        slot, prior = [found for known, found in slots.items() if known[:-1] == (*path, "kernels")][-1]
+        if slot.size and (prior is None or not problem.with_prior):
+            return True
+    return False
+
+
+def _is_runaway(problem: Problem, report: Report) -> Array:
+    if isinstance(problem.model.likelihood, Classifier) and _has_flat_output(problem):
+        weights = problem.data.weights
+        # No row can be on the wrong side if all together cost less than one on the boundary would.
+        return -report.sums.log_likelihood < np.log(2) * (1 if weights is None else weights.min())
+    return diagnosis.has_collapsed(problem, report, np.inf)
+
+
+def _descend(search: Search, scaling: Scaling, origin: Array, nats: float, most: int = 0) -> tuple[Array, Array]:
+    """Where L-BFGS stops gaining `nats` in a window of steps, and what it gained in all."""
+    problem = search.problem
+
+    def leg(run: loop.Run, tolerance: Array, limit: Array) -> loop.Run:
+        return _leg(problem.objective, scaling, origin, run, tolerance, limit)
+
+    zero = np.zeros(len(origin), origin.dtype)
+    state = search.complete(leg, loop.begin(zero, to_host(_start(zero))), nats, most or search.limit).state
+    return _moved(problem.space, scaling, origin, state.best), to_host(_measured(problem.objective, origin))[
+        0
+    ] - state.value
+
+
+def _moved(space: Space, scaling: Scaling, origin: Array, step: Array) -> Array:
+    return origin + space.join(scaling(space.split(step)))
+
+
+_start = jax.jit(_LBFGS.init)
+
+
+@jax.jit
+def _measured(objective: Objective, vector: Array) -> tuple[Array, Report]:
+    value, (sums, log_prior) = objective(vector)
+    return value, Report(sums, log_prior)
+
+
+@jax.jit
+def _leg(
+    objective: Objective, scaling: Scaling, origin: Array, run: loop.Run, tolerance: Array, limit: Array
+) -> loop.Run:
+    def value_of(step: Array) -> Array:
+        return value_at(objective, _moved(objective.space, scaling, origin, step))
+
+    def measured(step: Array, state: Any) -> tuple[Array, dict[str, Any]]:
+        value, gradient = optax.value_and_grad_from_state(value_of)(step, state=state.inner)
+        return gradient, {"value": value, "value_fn": value_of}
+
+    return loop.advance(_LBFGS, measured, run, tolerance, limit)
