@@ -18,7 +18,7 @@ from mapml.objective.distributions import log_density, row_log_densities, sample
 from mapml.objective.matching import complete, priors_per_leaf
 from mapml.objective.parameters import gather
 from mapml.objective.parts import examine
-from mapml.objective.scaling import Scales, working_precision
+from mapml.objective.scaling import Scales, prepared
 from mapml.objective.tracing import call, convert, dtypes_for
 
 
@@ -27,12 +27,10 @@ def init_params(model: Model, x: Any, y: Any, key: Any = 0) -> Params:
 
     `key` draws the layers of a ready network, which come in the precision that a fit would use.
     """
-    with precision():
-        model, data = prepare(model, x, y)
-        if not networks_in(model):
-            return to_host(gather(model, data)[0])
-    with precision(working_precision(model, data)):
-        return to_host(Scales(model, data, with_prior=True).start(key))
+    with prepared(model, (x, y), None) as (model, data):
+        return to_host(
+            Scales(model, data, with_prior=True).start(key) if networks_in(model) else gather(model, data)[0]
+        )
 
 
 def log_likelihood(model: Model, params: Params, x: Any, y: Any, weights: Any = None) -> Array:

@@ -6,15 +6,14 @@ from typing import Any
 
 import optax
 
-from mapml.arrays import precision, under_trace
-from mapml.data import prepare
+from mapml.arrays import under_trace
 from mapml.errors import FitWarning
 from mapml.estimation.assembly import assemble
 from mapml.estimation.modes import MAX_STEPS, Options, describe, find_mode
 from mapml.model import Model
 from mapml.networks import networks_in
 from mapml.objective.problem import Problem, pose
-from mapml.objective.scaling import working_precision
+from mapml.objective.scaling import prepared
 from mapml.results.fit import Fit
 from mapml.status import Status
 
@@ -99,9 +98,7 @@ def fit_map(
 
 
 def _fit(model: Model, data: tuple[Any, ...], options: Options, dtype: Any, std_errors: bool, with_prior: bool) -> Fit:
-    with precision(dtype):
-        model, rows = prepare(model, *data)
-    with precision(working_precision(model, rows, options.in_batches) if dtype is None else dtype):
+    with prepared(model, data, dtype, options.in_batches) as (model, rows):
         own_optimizer = options.optimizer is not None
         boxed = not (own_optimizer or options.in_batches or networks_in(model))
         problem = pose(model, rows, with_prior=with_prior, plain=own_optimizer, boxed=boxed)

@@ -24,6 +24,7 @@ from mapml.progress import progress_bar
 from mapml.status import Status
 
 MAX_STEPS = 10_000
+_RETRIES = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,19 +85,25 @@ def _from_random_starts(problem: Problem, options: Options) -> tuple[Attempt, Ar
         keys += list(jax.random.split(as_key(options.key), options.restarts))
     limit = None if options.max_steps == MAX_STEPS else options.max_steps  # the default must not cut epochs short
     budget = minibatch.budget_for(len(problem.data.y), options.batch_size, options.epochs, limit)
-    total, attempts = budget.steps * len(keys) if options.in_batches else None, []
+    total = budget.steps * len(keys) if options.in_batches else None
     with progress_bar(options.progress, "training", "steps", total) as advance:
-        for key in keys:
+
+        def attempt(key: Any) -> Attempt:
             drawn = scales.start(key)
             start = space.encode({name: drawn[name] for name in problem.params}, problem.regions)
             start = namespace(start, problem.free).where(problem.free, start, 0)
             start = start if networks_in(problem.model) else apart(problem, start)
             if options.in_batches:
-                attempts.append(minibatch.train(problem, budget, options.optimizer, scaling, start, key, advance))
+                found = minibatch.train(problem, budget, options.optimizer, scaling, start, key, advance)
             else:
                 solve = functools.partial(training.solve, options.optimizer, scaling)
-                attempts.append(_attempt(problem, options, advance, solve, start))
-    attempts = [found._replace(outcome=components.checked(problem, found.outcome)) for found in attempts]
+                found = _attempt(problem, options, advance, solve, start)
+            return found._replace(outcome=components.checked(problem, found.outcome))
+
+        attempts = list(map(attempt, keys))
+        if components.is_mixture(problem) and not (options.restarts or options.in_batches or under_trace()):
+            for key in jax.random.split(as_key(options.key), _RETRIES):  # Another start may avoid a collapse.
+                attempts += [attempt(key)] if attempts[-1].outcome.status == Status.NO_OPTIMUM else []
     best = functools.reduce(lambda old, new: choose(improves(new.outcome, old.outcome), new, old), attempts)
     return best, sum(abs(a.outcome.value - best.outcome.value) < SAME_VALUE for a in attempts)
 

@@ -3,10 +3,11 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
-from mapml.arrays import Array, cast, namespace, to_host, under_trace
+from mapml.arrays import Array, cast, namespace, record, to_host, under_trace
 from mapml.estimation import diagnosis, given
 from mapml.estimation.methods import solver_for
 from mapml.estimation.search import Outcome, Search
@@ -14,6 +15,7 @@ from mapml.likelihoods import Classifier
 from mapml.networks import networks_in
 from mapml.objective.curvature import Report
 from mapml.objective.density import Objective, value_at
+from mapml.objective.layout import DENSE_UP_TO
 from mapml.objective.problem import Problem
 from mapml.objective.scaling import Scaling
 from mapml.objective.space import Space
@@ -22,24 +24,41 @@ from mapml.solvers.first_order import monitored
 from mapml.status import Status
 
 _WINDOW = 100
+_LEAST_CURVATURE = 1.0  # along a flat direction, steps stay the size of a natural unit
 _KINK_WIDTH = 0.01  # nats
 _LBFGS = monitored(optax.lbfgs(memory_size=20), window=_WINDOW, nats_per_unit=1.0)
+
+
+@record
+class Axes:
+    """The coordinates that L-BFGS steps in."""
+
+    scaling: Scaling
+    mix: Array | None  # whitens the Hessian, if there are few enough parameters to form it
+
+    def moved(self, space: Space, origin: Array, step: Array) -> Array:
+        return origin + space.join(self.scaling(space.split(step if self.mix is None else self.mix @ step)))
 
 
 def solve(
     optimizer: optax.GradientTransformation | None, scaling: Scaling, search: Search, start: Array, tolerance: Any
 ) -> Outcome:
     """Converged once L-BFGS, started afresh, gains next to nothing. After a user's optimiser it only judges."""
-    problem, nats = search.problem, (tolerance or diagnosis.CERTIFIED) * len(start)
+    problem, size = search.problem, len(start)
+    nats = (tolerance or diagnosis.CERTIFIED) * size
+    axes = Axes(scaling, cast(np.eye(size)) if size <= DENSE_UP_TO and not under_trace() else None)
     if optimizer is not None:
         vector = given.descend(optimizer, search, start, tolerance)
-        gain = _descend(Search(problem, 2 * _WINDOW), scaling, vector, nats)[1]
+        gain = _descend(Search(problem, 2 * _WINDOW), axes, vector, nats)[1]
     elif problem.has_corners:
-        return _at_corners(search, scaling, start, tolerance)
+        return _at_corners(search, axes, start, tolerance)
     else:
-        vector, gain = _descend(search, scaling, start, nats / 10)
+        # A Hessian costs about two steps for each parameter, so rounds are no shorter than that.
+        most = search.limit if axes.mix is None else max(2 * _WINDOW + 1, 2 * size)
+        vector, gain = _descend(search, axes, start, nats / 10, most)
         while not (under_trace() or search.exhausted or _is_runaway(problem, _measured(problem.objective, vector)[1])):
-            vector, gain = _descend(search, scaling, vector, nats / 10)
+            axes = axes if axes.mix is None else _whitened(problem, axes, vector)
+            vector, gain = _descend(search, axes, vector, nats / 10, most)
             if not gain > nats:
                 break
     outcome = outcome_at(problem, vector, Status.CONVERGED)
@@ -74,12 +93,12 @@ def describe(problem: Problem, outcome: Outcome, steps: int, own_optimizer: bool
     return None
 
 
-def _at_corners(search: Search, scaling: Scaling, start: Array, tolerance: Any) -> Outcome:
+def _at_corners(search: Search, axes: Axes, start: Array, tolerance: Any) -> Outcome:
     """L-BFGS gets near, unless there are bounds that it would cross. The solver for kinks finishes."""
     problem = search.problem
     if not problem.is_boxed:
         with search.on(problem.softened(noise=_KINK_WIDTH, prior=_KINK_WIDTH)) as smooth:
-            start = _descend(smooth, scaling, start, diagnosis.CERTIFIED * len(start), search.limit // 2)[0]
+            start = _descend(smooth, axes, start, diagnosis.CERTIFIED * len(start), search.limit // 2)[0]
     found = solver_for(problem)(search, start, tolerance)
     status = namespace(found.status).where(found.status == Status.NOT_IDENTIFIED, Status.CONVERGED, found.status)
     return found._replace(status=status, geometry=None, axes=None)
@@ -103,22 +122,26 @@ def _is_runaway(problem: Problem, report: Report) -> Array:
     return diagnosis.has_collapsed(problem, report, np.inf)
 
 
-def _descend(search: Search, scaling: Scaling, origin: Array, nats: float, most: int = 0) -> tuple[Array, Array]:
+def _descend(search: Search, axes: Axes, origin: Array, nats: float, most: int = 0) -> tuple[Array, Array]:
     """Where L-BFGS stops gaining `nats` in a window of steps, and what it gained in all."""
-    problem = search.problem
+    objective = search.problem.objective
 
     def leg(run: loop.Run, tolerance: Array, limit: Array) -> loop.Run:
-        return _leg(problem.objective, scaling, origin, run, tolerance, limit)
+        return _leg(objective, axes, origin, run, tolerance, limit)
 
     zero = np.zeros(len(origin), origin.dtype)
     state = search.complete(leg, loop.begin(zero, to_host(_start(zero))), nats, most or search.limit).state
-    return _moved(problem.space, scaling, origin, state.best), to_host(_measured(problem.objective, origin))[
-        0
-    ] - state.value
+    end = axes.moved(objective.space, origin, state.best)
+    return end, to_host(_measured(objective, origin))[0] - to_host(_measured(objective, end))[0]
 
 
-def _moved(space: Space, scaling: Scaling, origin: Array, step: Array) -> Array:
-    return origin + space.join(scaling(space.split(step)))
+def _whitened(problem: Problem, axes: Axes, vector: Array) -> Axes:
+    """Precise targets make a network so ill-conditioned that L-BFGS alone runs out of steps."""
+    hessian = np.asarray(_hessian(problem.objective, axes.scaling, vector), float)
+    if not np.isfinite(hessian).all():
+        return axes
+    values, vectors = np.linalg.eigh(hessian)
+    return Axes(axes.scaling, cast(vectors / np.sqrt(abs(values) + _LEAST_CURVATURE)))
 
 
 _start = jax.jit(_LBFGS.init)
@@ -131,11 +154,19 @@ def _measured(objective: Objective, vector: Array) -> tuple[Array, Report]:
 
 
 @jax.jit
-def _leg(
-    objective: Objective, scaling: Scaling, origin: Array, run: loop.Run, tolerance: Array, limit: Array
-) -> loop.Run:
+def _hessian(objective: Objective, scaling: Scaling, vector: Array) -> Array:
+    def product(step: Array) -> Array:
+        bend = objective.hessian_times(vector, space.join(scaling(space.split(step))))
+        return space.join(scaling.transpose(space.split(bend)))
+
+    space = objective.space
+    return jax.lax.map(product, jnp.eye(len(vector), dtype=vector.dtype))
+
+
+@jax.jit
+def _leg(objective: Objective, axes: Axes, origin: Array, run: loop.Run, tolerance: Array, limit: Array) -> loop.Run:
     def value_of(step: Array) -> Array:
-        return value_at(objective, _moved(objective.space, scaling, origin, step))
+        return value_at(objective, axes.moved(objective.space, origin, step))
 
     def measured(step: Array, state: Any) -> tuple[Array, dict[str, Any]]:
         value, gradient = optax.value_and_grad_from_state(value_of)(step, state=state.inner)

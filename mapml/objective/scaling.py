@@ -4,6 +4,8 @@ It is what standardising x and y would do, but as a change of coordinates, so pa
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import jax
@@ -19,11 +21,12 @@ from mapml.arrays import (
     host_random,
     is_traced,
     namespace,
+    precision,
     record,
     static,
     to_host,
 )
-from mapml.data import Data
+from mapml.data import Data, prepare
 from mapml.functions import Term
 from mapml.model import Model, ReadyFunction, ReadyLikelihood
 from mapml.networks import Network, networks_in
@@ -70,6 +73,16 @@ class Layer(NamedTuple):
     bias: Path
     inputs: Array | None  # some rows of them, unless they are activations
     is_last: bool
+
+
+@contextmanager
+def prepared(model: Model, data: tuple[Any, ...], dtype: Any, in_batches: bool = False) -> Iterator[tuple[Model, Data]]:
+    """As `prepare`, within `dtype` or else the precision that suits the model."""
+    with precision(dtype):
+        model, rows = prepare(model, *data)
+        suited = working_precision(model, rows, in_batches) if dtype is None else dtype
+    with precision(suited):
+        yield model, rows
 
 
 def working_precision(model: Model, data: Data, in_batches: bool = False) -> Any:

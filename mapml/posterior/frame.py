@@ -1,19 +1,26 @@
 """Coordinates in which the posterior is near a standard Normal, and the way back from them."""
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import scipy.special
 
-from mapml.arrays import Array, Params, cast, to_host, under_trace
-from mapml.data import prepare
+from mapml.arrays import Array, Params, cast, to_host, under_trace, working_dtype
 from mapml.errors import InputError
 from mapml.estimation.search import Outcome
 from mapml.model import Model
+from mapml.objective.layout import DENSE_UP_TO
 from mapml.objective.naming import form_of
 from mapml.objective.problem import Problem, pose
+from mapml.objective.scaling import prepared
 from mapml.objective.space import Space
 from mapml.results.form import Form
+
+_FEWEST_TO_CENTRE = 50  # draws; centring fewer would visibly narrow them
 
 
 class Frame(NamedTuple):
@@ -36,10 +43,31 @@ class Frame(NamedTuple):
         return gradient * self.axes if self.axes.ndim == 1 else gradient @ self.axes
 
 
-def posterior_problem(model: Model, x: Any, y: Any, weights: Any) -> Problem:
+@contextmanager
+def posterior_problem(
+    model: Model, x: Any, y: Any, weights: Any, dtype: Any, in_batches: bool = False
+) -> Iterator[Problem]:
+    """The problem, within the precision that it is posed in."""
     if under_trace():
         raise InputError("fit_laplace and sample_posterior cannot run under jit or vmap; they compile by themselves.")
-    return pose(*prepare(model, x, y, weights), with_prior=True).over_coordinates()
+    with prepared(model, (x, y, weights), dtype, in_batches) as (model, data):
+        yield pose(model, data, with_prior=True).over_coordinates()
+
+
+def standard_normal(count: int, dimensions: int, random: np.random.Generator) -> np.ndarray:
+    """Quasi-random where that helps, with exactly the identity covariance if there are enough to have it."""
+    if dimensions > DENSE_UP_TO:
+        positions = random.standard_normal((count, dimensions), working_dtype())
+        return positions if count < _FEWEST_TO_CENTRE else np.subtract(positions, positions.mean(axis=0), out=positions)
+    from scipy.stats import qmc  # slow to import
+
+    points = qmc.Sobol(dimensions, bits=52, seed=random).random_base2(math.ceil(math.log2(count)))[:count]
+    positions = random.permutation(scipy.special.ndtri(points))
+    if count < 4 * dimensions:
+        return positions
+    positions -= positions.mean(axis=0)
+    values, vectors = np.linalg.eigh(positions.T @ positions / count)
+    return positions @ (vectors / np.sqrt(values)) @ vectors.T
 
 
 def at_mode(problem: Problem, mode: Outcome) -> Frame:

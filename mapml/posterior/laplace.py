@@ -2,32 +2,37 @@
 
 import math
 import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import numpyro.distributions as dist
-import scipy.special
+import optax
 
-from mapml.arrays import Array, cast, host_random, precision
+from mapml.arrays import Array, Params, cast, host_random, working_dtype
 from mapml.data import check_count
 from mapml.errors import FitWarning, InputError, listing
-from mapml.estimation import messages, uncertainty
-from mapml.estimation.modes import Options, find_mode
-from mapml.estimation.search import Outcome
+from mapml.estimation import uncertainty
+from mapml.estimation.modes import Options, describe, find_mode
+from mapml.estimation.training import outcome_at
 from mapml.model import Model
+from mapml.networks import networks_in
 from mapml.objective.density import Objective
 from mapml.objective.distributions import is_kinked, unwrapped
 from mapml.objective.layout import DENSE_UP_TO
 from mapml.objective.matching import is_hierarchical
-from mapml.objective.problem import Problem
+from mapml.objective.problem import Problem, pose
 from mapml.posterior.diagnostics import pareto_k
-from mapml.posterior.frame import Frame, at_mode, posterior_problem, read_out
+from mapml.posterior.frame import Frame, at_mode, posterior_problem, read_out, standard_normal
+from mapml.posterior.structured import TITLES, Gaussian, all_layers, curvature_for
 from mapml.progress import progress_bar
+from mapml.results.fit import Fit
 from mapml.results.posterior import POOR_ABOVE, Posterior
 from mapml.status import Status
 
 _CELLS_PER_BATCH = 1 << 20
+_DRAWS, _FEWEST_DRAWS = 1000, 100
+_BYTES_OF_DRAWS = 1 << 28
 
 
 def fit_laplace(
@@ -39,48 +44,110 @@ def fit_laplace(
     key: Any = 0,
     dtype: Any = None,
     progress: bool | None = None,
-    draws: int = 1000,
+    draws: int | None = None,
+    curvature: str | None = None,
+    fit: Fit | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    batch_size: int | None = None,
+    epochs: int | None = None,
 ) -> Posterior:
     """A Gaussian approximation to the posterior, in unconstrained coordinates with the Jacobian included.
 
-    The other arguments are those of `fit_map`. The draws are quasi-random, with exactly the Gaussian's mean
-    and covariance, so they give its summaries far more closely than independent ones would.
+    Args:
+        draws: 1,000 by default, or as many as fit in 256 MB. Up to 1,000 parameters they are quasi-random, with
+            exactly the Gaussian's mean and covariance, so they give its summaries far more closely.
+        curvature: "dense", "kronecker" or "last_layer". By default dense up to 1,000 parameters, and above that the
+            last layer of a ConvNet or a classifying network, and Kronecker factors for all else. `method` says which.
+        fit: a `Fit` of this function to centre on, instead of finding the mode again.
+
+    The other arguments are those of `fit_map`. Networks and large models take their curvature from the Fisher
+    information, and predict through the function linearised at the mode.
 
     A `FitWarning` says if there is no mode (`converged` is then false), or if the approximation is poor
-    (`pareto_k` above 0.7). Raises `InputError` for a prior with a kink, or over 1,000 parameters.
+    (`pareto_k` above 0.7). Raises `InputError` for a prior with a kink.
 
     >>> from mapml import Model, functions, likelihoods
     >>> model = Model(functions.linear(), likelihoods.gaussian(sigma=1))
     >>> print(fit_laplace(model, [0, 1, 2, 3, 4], [1, 3, 2, 5, 4]).std["coef"].round(4))
     [0.3162]
     """
-    check_count("draws", draws, 1)
-    with precision(dtype):
-        random, problem = host_random(key), posterior_problem(model, x, y, weights)
-        _check_suitable(problem)
-        attempt = find_mode(problem, Options(progress))[0]
-        mode, converged = attempt.outcome, bool(attempt.outcome.status <= Status.EXACT_FIT)
-        frame = at_mode(problem, mode)
-        positions = _standard_normal(draws, frame.dimensions, random)
-        vectors = cast(frame.vector(positions))
-        undetermined, k, evidence = np.False_, math.nan, None
-        if mode.status == Status.CONVERGED:
-            k = pareto_k((positions**2).sum(axis=1) / 2 - _objective_at(problem, vectors, progress))
-            evidence = _log_evidence(problem, mode, frame)
+    check_count("draws", _DRAWS if draws is None else draws, 1)
+    options = Options(progress, key, optimizer=optimizer, batch_size=batch_size, epochs=epochs)
+    with posterior_problem(model, x, y, weights, dtype, options.in_batches or fit is not None) as problem:
+        check_smooth(problem)
+        kind, is_given = curvature_for(problem, curvature), fit is not None or optimizer or options.in_batches
+        if kind == "dense" and problem.space.size <= DENSE_UP_TO and not (is_given or networks_in(problem.model)):
+            posterior, warn = _by_hessian(problem, options, draws or _DRAWS)
         else:
-            undetermined = uncertainty.uncertainty(problem, mode, uncertainty.estimates(problem, mode)).undetermined
-        message, warn = messages.describe(problem, mode, attempt.steps, undetermined, False)
-        params, form = read_out(problem, vectors[None])
+            fitting = np.clip(_BYTES_OF_DRAWS // (problem.space.size * working_dtype().itemsize), _FEWEST_DRAWS, _DRAWS)
+            posterior, warn = _by_fisher(problem, options, fit, kind, draws or int(fitting))
+    if warn:
+        warnings.warn(posterior.message, FitWarning, stacklevel=2)
+    return posterior
+
+
+class Centre(NamedTuple):
+    params: Params
+    converged: bool
+    message: str
+    warn: bool
+    undetermined: Array = np.False_
+
+
+def centre_of(problem: Problem, options: Options, fit: Fit | None) -> Centre:
+    """The mode, or the user's `fit` in its place."""
+    if fit is None:
+        if options.optimizer is not None and problem.is_linear:  # It is promised the user's own parameters.
+            problem = pose(problem.model, problem.data, with_prior=True, plain=True).over_coordinates()
+        attempt = find_mode(problem, options)[0]
+        mode = attempt.outcome
+        flat = problem.space.entries(mode.suspects) if mode.status == Status.NOT_IDENTIFIED else np.False_
+        params = uncertainty.estimates(problem, mode).params
+        return Centre(params, bool(mode.status <= Status.EXACT_FIT), *describe(problem, attempt, None, options), flat)
+    if options.in_batches or options.optimizer is not None:
+        raise InputError("fit is already trained, so optimizer, batch_size and epochs have nothing to do. Give either.")
+    if not isinstance(fit, Fit) or jax.tree.map(np.shape, fit.params) != jax.tree.map(np.shape, problem.params):
+        raise InputError("fit must be a Fit with this model's parameters, as fit_map(model, x, y) returns.")
+    if getattr(fit.model.likelihood, "classes", None) != getattr(problem.model.likelihood, "classes", None):
+        raise InputError("fit was made with other classes than y has. Pass fit.model as the model.")
+    return Centre(cast(fit.params), bool(fit.converged), fit.message, False)
+
+
+def _by_hessian(problem: Problem, options: Options, draws: int) -> tuple[Posterior, bool]:
+    attempt = find_mode(problem, options)[0]
+    mode, converged = attempt.outcome, bool(attempt.outcome.status <= Status.EXACT_FIT)
+    frame = at_mode(problem, mode)
+    positions = standard_normal(draws, frame.dimensions, host_random(options.key))
+    vectors = cast(frame.vector(positions))
+    undetermined, k, evidence = np.False_, math.nan, None
+    if mode.status == Status.CONVERGED:
+        k = pareto_k((positions**2).sum(axis=1) / 2 - _objective_at(problem, vectors, options.progress))
+        evidence = _log_evidence(problem, _log_volume(problem, frame) - mode.value) if _is_proper(problem) else None
+    else:
+        undetermined = uncertainty.uncertainty(problem, mode, uncertainty.estimates(problem, mode)).undetermined
+    message, warn = describe(problem, attempt, undetermined, options)
     if k > POOR_ABOVE:
         message, warn = f"The posterior is far from Gaussian (Pareto k {k:.2f}), so use sample_posterior.", True
-    if warn:
-        warnings.warn(message, FitWarning, stacklevel=2)
-    return Posterior(
-        params, form, "Laplace (dense)", converged, message, undetermined, pareto_k=k, log_evidence=evidence
-    )
+    verdict = "Laplace (dense)", converged, message, undetermined
+    params, form = read_out(problem, vectors[None])
+    return Posterior(params, form, *verdict, pareto_k=k, log_evidence=evidence), warn
 
 
-def _check_suitable(problem: Problem) -> None:
+def _by_fisher(problem: Problem, options: Options, fit: Fit | None, kind: str, draws: int) -> tuple[Posterior, bool]:
+    centre = centre_of(problem, options, fit)
+    gaussian, evidence = Gaussian(problem, centre.params, kind, options.key, options.progress), None
+    if not centre.warn and _is_proper(problem):
+        whole = gaussian  # The evidence integrates over every layer, whichever ones the predictions do.
+        if kind == "last_layer":
+            whole = Gaussian(problem, centre.params, all_layers(problem), options.key, options.progress)
+        peak = outcome_at(problem, problem.space.encode(centre.params, problem.regions), Status.CONVERGED).value
+        evidence = _log_evidence(problem, whole.log_volume() - float(peak))
+    verdict = f"Laplace ({TITLES[kind]})", centre.converged, centre.message, centre.undetermined
+    params, form = gaussian.drawn(draws)
+    return Posterior(params, form, *verdict, pareto_k=math.nan, log_evidence=evidence), centre.warn
+
+
+def check_smooth(problem: Problem) -> None:
     slots = problem.space.slots
     if kinked := [
         slot.label for slot, prior in zip(slots, problem.priors, strict=True) if slot.size and is_kinked(prior)
@@ -89,23 +156,6 @@ def _check_suitable(problem: Problem) -> None:
             f"The prior on {listing(kinked)} has a kink, where there is no curvature for a Gaussian to match. "
             "Use sample_posterior (NUTS)."
         )
-    if problem.space.size > DENSE_UP_TO:
-        raise InputError(
-            f"fit_laplace takes up to {DENSE_UP_TO:,} parameters, and this model has {problem.space.size:,}. "
-            "Use sample_posterior, or fix some of them."
-        )
-
-
-def _standard_normal(count: int, dimensions: int, random: np.random.Generator) -> np.ndarray:
-    from scipy.stats import qmc  # slow to import
-
-    points = qmc.Sobol(dimensions, bits=52, seed=random).random_base2(math.ceil(math.log2(count)))[:count]
-    positions = random.permutation(scipy.special.ndtri(points))
-    if count < 4 * dimensions:
-        return positions
-    positions -= positions.mean(axis=0)
-    values, vectors = np.linalg.eigh(positions.T @ positions / count)
-    return positions @ (vectors / np.sqrt(values)) @ vectors.T
 
 
 def _objective_at(problem: Problem, vectors: Array, progress: bool | None) -> np.ndarray:
@@ -124,14 +174,25 @@ def _values(objective: Objective, vectors: Array) -> Array:
     return jax.vmap(lambda vector: objective(vector)[0])(vectors)
 
 
-def _log_evidence(problem: Problem, mode: Outcome, frame: Frame) -> float | None:
-    """The log of the Gaussian's volume times the density at its peak. None unless every prior integrates to 1."""
+def _log_volume(problem: Problem, frame: Frame) -> float:
+    """Of the Gaussian in the user's coordinates, were its peak 1."""
+    space, log_volume = problem.space, frame.log_volume(problem.free)
+    if space.design is not None:
+        log_volume += space.design.log_volume() * math.prod(space.slots[space.design.coefs[0]].shape[1:])
+    return frame.dimensions / 2 * np.log(2 * np.pi) + log_volume
+
+
+def _is_proper(problem: Problem) -> bool:
+    priors = [prior for slot, prior in zip(problem.space.slots, problem.priors, strict=True) if slot.size]
+    return not any(prior is None or isinstance(unwrapped(prior), dist.ImproperUniform) for prior in priors)
+
+
+def _log_evidence(problem: Problem, log_mass: float) -> float:
+    """From the log of the Gaussian's volume times the density at its peak."""
     space, held = problem.space, 0.0
     for slot, prior, fixed, value in zip(
         space.slots, problem.priors, space.fixed, jax.tree.leaves(problem.params), strict=True
     ):
-        if slot.size and (prior is None or isinstance(unwrapped(prior), dist.ImproperUniform)):
-            return None
         if prior is not None and fixed is not None and not is_hierarchical(problem.model.prior[slot.path[0]]):
             # A value that is held is not integrated over, so its prior density does not belong.
             densities = np.asarray(cast(prior).log_prob(value))
@@ -140,7 +201,4 @@ def _log_evidence(problem: Problem, mode: Outcome, frame: Frame) -> float | None
                 if densities.shape == fixed.shape
                 else densities.sum() * (not slot.size)
             )
-    log_volume = frame.log_volume(problem.free)
-    if space.design is not None:
-        log_volume += space.design.log_volume() * math.prod(space.slots[space.design.coefs[0]].shape[1:])
-    return float(frame.dimensions / 2 * np.log(2 * np.pi) + log_volume - mode.value - held)
+    return float(log_mass - held)

@@ -17,7 +17,7 @@ class Form:
     """What a result needs, beside its parameters, to name them and to predict."""
 
     model: Model  # bound to the training columns, classes and scaling
-    affine: Any  # a linear function in well-conditioned coordinates, or None
+    affine: Any  # a linear function in well-conditioned coordinates, a linearised one, or None
     names: tuple[str, ...] = static()
     target_shape: tuple[int, ...] = static()
 
@@ -39,7 +39,8 @@ class Result(Tabular):
     def parameter_sets(self) -> tuple[Params, Any]:
         """The parameters, and a linear function's slopes and level, with one leading axis of draws."""
         affine = None if self.form.affine is None else (self.form.affine.slopes, self.form.affine.level)
-        return jax.tree.map(self._by_draw, (self._values(), affine))
+        values = getattr(self.form.affine, "for_prediction", lambda all_of_them: all_of_them)(self._values())
+        return jax.tree.map(self._by_draw, (values, affine))
 
     def _values(self) -> Params:
         raise NotImplementedError

@@ -79,7 +79,7 @@ def test_with_no_mode_it_still_predicts():
 def test_what_it_refuses():
     with pytest.raises(InputError, match=r"kink.*NUTS"):
         fit_laplace(LINE.replace(prior={"coef": dist.Laplace(0, 1)}), X, Y)
-    with pytest.raises(InputError, match="1,000 parameters"):
-        fit_laplace(LINE, np.ones((5, 1000)), Y)
+    with pytest.raises(InputError, match="5,000 parameters"):
+        fit_laplace(LINE, np.ones((5, 5000)), Y, curvature="dense")
     with pytest.raises(InputError, match="under jit"):
         jax.jit(lambda y: fit_laplace(LINE, X, y))(Y)
