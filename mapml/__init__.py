@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from mapml import functions, likelihoods, metrics
+from mapml import functions, likelihoods, metrics, neighbors
 from mapml.densities import init_params, log_likelihood, log_posterior, log_prior, simulate
 from mapml.errors import FitWarning, InputError
 from mapml.estimation.fitting import fit_map, fit_ml
@@ -46,6 +46,7 @@ __all__ = [
     "log_posterior",
     "log_prior",
     "metrics",
+    "neighbors",
     "predict",
     "sample_posterior",
     "simulate",

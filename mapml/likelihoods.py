@@ -12,9 +12,19 @@ from mapml import labels
 from mapml.arrays import Array, Params, Tree, as_float, is_traced, namespace, record, static
 from mapml.data import check_target_shape, fits_within, numbers, place
 from mapml.errors import InputError, listing
+from mapml.mixtures import gaussian_mixture
 from mapml.model import ReadyLikelihood
 
-__all__ = ["bernoulli", "categorical", "gaussian", "heteroscedastic", "laplace", "poisson", "student_t"]
+__all__ = [
+    "bernoulli",
+    "categorical",
+    "gaussian",
+    "gaussian_mixture",
+    "heteroscedastic",
+    "laplace",
+    "poisson",
+    "student_t",
+]
 
 
 def gaussian(sigma: Any = None) -> "Gaussian":

@@ -20,7 +20,7 @@ _STRETCHES_PER_THREAD = 16
 def stretches(table: Array) -> list[slice]:
     """Runs of rows that cover the table; a single one under a trace."""
     width = max(table.size // len(table), 1)
-    step = len(table) if is_traced(table) else max(_CELLS_PER_STRETCH // width, min(2 * width, 1024))
+    step = len(table) if is_traced(table) else max(_CELLS_PER_STRETCH // width, min(width, 1024))
     return [slice(first, first + step) for first in range(0, len(table), step)]
 
 

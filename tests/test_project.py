@@ -28,6 +28,10 @@ LAYERS = [
     *["neighbors", "selection", "plots"],
 ]
 EXAMPLES = {
+    "choose_degree_and_scale": r"\n[23] \(best\)",
+    "ridge_and_lasso": r"lasso: .* keeps cyl, hp, wt",
+    "robust_noise": r"Gaussian +5\.04[\s\S]*Student-t +1\.1",
+    "varying_noise": r"varying \(best\)",
     "compare_estimators": r"test log density +-\S+e\+0\d +-4\.\d+ +-4\.\d+ +-4\.\d+",
     "electricity_demand": r"RMSE of the cubic: 19\.",
     "occams_razor": "prefers degree 2",

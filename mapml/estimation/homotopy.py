@@ -3,62 +3,72 @@
 The objective is one quadratic all along the path, so one active set and its factor serve every scale.
 """
 
+from typing import Any
+
 import numpy as np
 import numpyro.distributions as dist
 
-from mapml.arrays import cast, epsilon, working_dtype
+from mapml.arrays import epsilon, working_dtype
 from mapml.estimation.proximal import WELL_CONDITIONED
 from mapml.estimation.search import Outcome, blank_report
 from mapml.likelihoods import Gaussian
 from mapml.objective.columns import Features, prior_terms
-from mapml.objective.corners import corners_of
+from mapml.objective.corners import Corners, corners_of, slopes_of
 from mapml.objective.distributions import unwrapped
 from mapml.objective.problem import Problem
-from mapml.solvers.active_set import ActiveSet, on_corner
-from mapml.status import Status
+from mapml.solvers.active_set import ActiveSet, on_corner, pull
 from mapml.threads import one_blas_thread
 
 _QUADRATIC_PRIORS = (dist.Normal, dist.HalfNormal, dist.Uniform, dist.Exponential, dist.Laplace)
 
 
+_SCALES_PER_CHECK = 8
+_SCREEN_ABOVE = 1000  # coordinates
+_NEARLY = 0.12  # of its kink's slope, within which a coordinate may soon leave it
+
+
 class _LeastSquares:
-    """The quadratic. It copies a column of features only once the column is needed."""
+    """The quadratic, in the coordinates whose columns have been fetched. It is level in all others."""
 
     def __init__(self, problem: Problem, origin: np.ndarray) -> None:
-        self._features = features = Features(problem)
-        self._precisions = features.weights / problem.objective.likelihood.sigma**2  # of each row
-        self._normaliser = -features.weights.sum() * np.log(2 * np.pi * problem.objective.likelihood.sigma**2) / 2
-        self._origin = origin
-        self._tilt, self._ridge = prior_terms(problem.softened(prior=1 / epsilon() ** 2).objective, origin)
-        self._place, self._count = np.full(len(origin), -1), 0
-        self._store = np.empty((min(len(origin), 256), len(features.y)))  # a column to a row
-        self._stored = np.empty(len(origin), int)
-        self.scale = np.sqrt(features.squares(self._precisions) + self._ridge)
-        self.scale[self.scale == 0] = 1
+        self._features, self._origin = Features(problem), origin
+        variance, weights = problem.objective.likelihood.sigma**2, self._features.weights
+        self._roots = np.sqrt(weights / variance)  # of each row's precision
+        self._peak, self._y = -weights.sum() * np.log(2 * np.pi * variance) / 2, self._roots * self._features.y
+        # A kink rounded this widely is gone, and leaves the smooth priors.
+        self._tilt, self._ridge = prior_terms(problem.softened(prior=epsilon() ** -2).objective, origin)
+        self.place, self._fetched = np.full(len(origin), -1), np.zeros(0, int)
+        self._store = np.empty((min(len(origin), _SCREEN_ABOVE), len(self._y)))  # a column to a row
+        self.scale = np.ones(len(origin))
+
+    def fetch(self, wanted: np.ndarray) -> None:
+        new, old = np.flatnonzero(wanted & (self.place < 0)), len(self._fetched)
+        self._fetched = np.concatenate([self._fetched, new])
+        if (count := len(self._fetched)) > len(self._store):
+            self._store = np.pad(self._store, [(0, min(2 * count, len(self.place)) - len(self._store)), (0, 0)])
+        self._store[old:count] = columns = self._features.columns(new).T * self._roots
+        self.place[new], scale = np.arange(old, count), np.sqrt(np.vecdot(columns, columns) + self._ridge[new])
+        self.scale[new] = np.where(scale > 0, scale, 1)
 
     def gradient(self, point: np.ndarray) -> np.ndarray:
-        self._fetch(np.flatnonzero(point))
-        self._residuals = point[self._stored[: self._count]] @ self._store[: self._count] - self._features.y
-        by_data = self._features.carried_back(self._precisions * self._residuals)
-        return by_data + self._tilt + self._ridge * (point - self._origin)
+        fetched, gradient = self._fetched, np.zeros(len(point))
+        store = self._store[: len(fetched)]
+        self.residuals = point[fetched] @ store - self._y
+        gradient[fetched] = store @ self.residuals + self._prior_slope(point, fetched)
+        return gradient
 
     def hessian(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        self._fetch(columns)
-        products = self._store[: self._count] @ (self._store[self._place[columns]] * self._precisions).T
-        return products[self._place[rows]] + (rows[:, None] == columns) * self._ridge[columns]
+        products = self._store[: len(self._fetched)] @ self._store[self.place[columns]].T
+        return products[self.place[rows]] + (rows[:, None] == columns) * self._ridge[columns]
 
-    def log_likelihood(self) -> float:
-        """Where the gradient was last taken."""
-        return self._normaliser - self._precisions @ self._residuals**2 / 2
+    def whole_gradients(self, points: np.ndarray, residuals: np.ndarray) -> np.ndarray:
+        return self._features.carried_back(self._roots * residuals) + self._prior_slope(points, slice(None))
 
-    def _fetch(self, coordinates: np.ndarray) -> None:
-        if not len(new := coordinates[self._place[coordinates] < 0]):
-            return
-        old, self._count = self._count, self._count + len(new)
-        if self._count > len(self._store):
-            self._store = np.pad(self._store, [(0, min(2 * self._count, len(self._place)) - len(self._store)), (0, 0)])
-        self._store[old : self._count] = self._features.columns(new).T
-        self._stored[old : self._count], self._place[new] = new, np.arange(old, self._count)
+    def log_likelihood(self, residuals: np.ndarray) -> np.ndarray:
+        return self._peak - np.vecdot(residuals, residuals) / 2
+
+    def _prior_slope(self, point: np.ndarray, chosen: Any) -> np.ndarray:
+        return self._tilt[chosen] + self._ridge[chosen] * (point[..., chosen] - self._origin[chosen])
 
 
 def suits(problem: Problem, slots: set[int]) -> bool:
@@ -74,25 +84,45 @@ def suits(problem: Problem, slots: set[int]) -> bool:
     )
 
 
-def follow(problem: Problem, priors: list[dict[int, dist.Distribution]], with_axes: bool) -> Outcome:
+def follow(problem: Problem, priors: list[dict[int, Any]], with_axes: bool) -> Outcome:
     """An outcome for each set of priors, tightest first, valued at minus its log likelihood.
 
-    Only a well-conditioned optimum is certified. The rest end `STALLED`, for the general solver to take over.
+    With many columns, a few scales are solved on those likely to matter, and then checked on all in one product.
     """
-    corners = corners_of(problem.space, priors[0], problem.kinks.aligned)
+    space, aligned, count = problem.space, problem.kinks.aligned, len(priors)
+    corners = corners_of(space, priors[0], aligned)
+    slopes = np.stack([slopes_of(space, member, aligned) for member in priors])
     start = np.clip(corners.knot, corners.lower, corners.upper)
-    shape = len(priors), len(start)
-    vectors, held, values, sound = np.empty(shape), np.empty(shape, bool), np.empty(len(priors)), []
-    axes = np.empty((*shape, len(start))) if with_axes else None
-    bowl = _LeastSquares(problem, start)
-    with one_blas_thread():
-        solver = ActiveSet(bowl, start)
-        for i, member in enumerate(priors):
-            corners = corners_of(problem.space, member, problem.kinks.aligned)
-            is_optimal = solver.minimise(corners) and solver.decrement(corners) < 1e-11
-            vectors[i], held[i], values[i] = solver.point, on_corner(solver.point, corners), -bowl.log_likelihood()
-            sound.append(is_optimal and solver.pivots(corners).min() > WELL_CONDITIONED)
-            if axes is not None:
-                axes[i] = solver.axes()
-    status, none = np.where(sound, Status.CONVERGED, Status.STALLED).astype(np.int32), np.zeros(shape, bool)
-    return Outcome(cast(vectors), values, blank_report(), status, 0 * values, None, axes, none, none, 0 * none, held)
+    bowl, vectors, sound = _LeastSquares(problem, start), np.empty(slopes.shape), np.zeros(count, bool)
+    values, axes = np.empty(count), np.empty((*slopes.shape, len(start))) if with_axes else None
+    bowl.fetch((slopes[0] == 0) | (start != 0) | (len(start) <= _SCREEN_ABOVE))
+    solver, first = ActiveSet(bowl, start), 0
+    while first < count:
+        some, residuals = slice(first, min(first + (_SCALES_PER_CHECK if first else 1), count)), []
+        with one_blas_thread():
+            solver.gradient = bowl.gradient(solver.point)
+            for i in range(count)[some]:
+                here = corners._replace(slope=slopes[i])
+                is_optimal = solver.minimise(here) and solver.decrement(here) < 1e-11
+                sound[i], vectors[i] = is_optimal and solver.pivots(here).min() > WELL_CONDITIONED, solver.point
+                residuals.append(bowl.residuals)
+                if axes is not None:
+                    axes[i] = solver.axes()
+        values[some] = -bowl.log_likelihood(stack := np.array(residuals))
+        first += _fetch_missed(bowl, vectors[some], stack, corners._replace(slope=slopes[some]))
+    outcome = Outcome.of_batch(vectors, values, blank_report(), sound, axes)
+    return outcome._replace(held=on_corner(vectors, corners))
+
+
+def _fetch_missed(bowl: _LeastSquares, points: np.ndarray, residuals: np.ndarray, corners: Corners) -> int:
+    """How many of the points are optimal in all coordinates. Columns that were needed, or soon will be, are fetched."""
+    if (bowl.place >= 0).all():
+        return len(points)
+    eagerness = np.maximum(*pull(points, bowl.whole_gradients(points, residuals), corners)) / corners.slope
+    eagerness[:, bowl.place >= 0] = -1
+    missed = (eagerness > -1e-6).any(axis=1)
+    ahead = np.maximum(eagerness.max(axis=0), eagerness[-1] + 1.25 * (eagerness[-1] - eagerness[0]))
+    # After a long jump in scale most columns are eager, and few of them will stay so.
+    least = np.partition(ahead, -(most := min(max(200, int((bowl.place >= 0).sum())), len(ahead))))[-most]
+    bowl.fetch(ahead >= max(-_NEARLY, min(least, eagerness.max())))
+    return int(missed.argmax()) if missed.any() else len(points)

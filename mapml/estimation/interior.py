@@ -16,7 +16,7 @@ from mapml.estimation.search import Outcome, Search
 from mapml.objective.corners import corners_at
 from mapml.objective.curvature import Order
 from mapml.objective.problem import Problem
-from mapml.solvers.geometry import Geometry, is_flat
+from mapml.solvers.geometry import identity, is_flat
 from mapml.solvers.newton import Point
 from mapml.status import Status
 
@@ -111,7 +111,7 @@ def _conclude(search: Search, path: _Path) -> Outcome:
     vector = cast(xp.where(held, knot, end - pinned * np.log(epsilon())))
     rest = problem.holding(held | (pinned != 0))
     if problem.kinks.noise or problem.kinks.slots != problem.kinks.aligned:
-        outcome = _judge_on_kinks(search, rest, vector, best.width)
+        outcome = _judge_on_kinks(search, rest, vector, best)
     else:
         with search.on(rest.softened()) as smooth:
             outcome = dense.finish(smooth, (vector, None), None)
@@ -127,10 +127,10 @@ def _conclude(search: Search, path: _Path) -> Outcome:
 _corners = jax.jit(corners_at, static_argnums=2)
 
 
-def _judge_on_kinks(search: Search, problem: Problem, vector: Array, width: Array) -> Outcome:
+def _judge_on_kinks(search: Search, problem: Problem, vector: Array, best: _Stage) -> Outcome:
     """Noise on a kink has no curvature, so its expected curvature stands in. A prior's kink ties what is on it."""
-    expected = search.beside(problem.softened(prior=width, expected=1.0))
-    geometry: Geometry | None = None
+    expected = search.beside(problem.softened(prior=best.width, expected=1.0))
+    geometry = identity(len(vector))
     for _ in range(3):  # Each look resolves half of the digits that the last one could not.
         geometry = expected.look(vector, problem.free, Order.GAUSS_NEWTON, geometry)[0].geometry
     point = search.beside(problem.softened()).at(vector)
@@ -140,4 +140,8 @@ def _judge_on_kinks(search: Search, problem: Problem, vector: Array, width: Arra
     status = diagnosis.first_that_holds(
         (collapsed & no_answer, Status.NO_OPTIMUM), (weak.any(), Status.NOT_IDENTIFIED), (collapsed, Status.EXACT_FIT)
     )
-    return diagnosis.accept(point, problem.free, status)._replace(weak=weak, suspects=collapsed & problem.is_noise)
+    # However sharp the kinks, the barrier stays loose along a stretch where the objective is level.
+    loose, errors = ((axes.basis**2).sum(axis=1) for axes in (best.point.geometry, geometry))
+    tied = problem.free & (loose > 100 * best.width * errors) & (status == Status.CONVERGED)
+    suspects = tied | (collapsed & problem.is_noise)
+    return diagnosis.accept(point, problem.free, status)._replace(weak=weak, suspects=suspects)

@@ -13,19 +13,18 @@ import numpy as np
 
 from mapml.arrays import Array, cast, epsilon, to_host
 from mapml.estimation import dense, diagnosis
+from mapml.estimation.components import is_mixture
 from mapml.estimation.search import MOST_LOG_STEP, Outcome, blank_report
-from mapml.objective import design as linear
+from mapml.networks import networks_in
 from mapml.objective.curvature import Order, Request, measure
 from mapml.objective.density import Objective
 from mapml.objective.problem import Problem, resolution_of
-from mapml.objective.rows import Block, Rows
-from mapml.objective.tracing import convert
 from mapml.solvers import loop
 from mapml.solvers.plain_newton import Point, examine, plain_newton
-from mapml.status import Status
 
 _MOST_PARAMETERS = 32
-_CELLS_AT_ONCE = 1 << 17
+_CELLS_AT_ONCE = 1 << 16
+_MOST_CELLS = 1 << 18  # of one member
 _MOST_STEPS = 40  # so that one slow member holds the others up only briefly
 
 
@@ -50,21 +49,13 @@ class Lockstep:
     def __init__(self, problem: Problem) -> None:
         self.problem, self._plan = problem, _plan(problem)
         self.size = int(np.clip(_CELLS_AT_ONCE // _cells(problem), 2, 256))
-        x, y, weights = problem.data
-        parts, space = problem.parts, problem.space
-        table = None
-        if space.design is not None:
-            table = cast(linear.features(problem.terms, x) - problem.centre)
-            space = dataclasses.replace(space, design=dataclasses.replace(space.design, unmix=None))
-        columns = Block(None if parts.x is None else convert(x, parts.x), table, *cast((y, weights)))
-        whole = {"function": parts.function, "likelihood": parts.likelihood, "space": space}
-        rows = Rows(columns, None, None, len(y), len(y))
-        self._objective = jax.device_put(dataclasses.replace(problem.objective, rows=rows, **whole))
+        self._objective = problem.in_one_block()
 
     @staticmethod
     def suits(problem: Problem) -> bool:
-        is_small = problem.space.size <= _MOST_PARAMETERS and _cells(problem) <= _CELLS_AT_ONCE
-        return is_small and not problem.has_corners
+        is_small = problem.space.size <= _MOST_PARAMETERS and _cells(problem) <= _MOST_CELLS
+        needs_random_starts = networks_in(problem.model) or is_mixture(problem)
+        return is_small and not (problem.has_corners or needs_random_starts)
 
     def solve(self, starts: Array, varied: dict[str, Array], prior_weight: float = 1.0) -> tuple[Outcome, Array]:
         """Outcomes and step counts for up to `size` members. `varied` holds their `y` or their `weights`."""
@@ -73,21 +64,7 @@ class Lockstep:
         found = to_host(_solve(self._plan, self._objective, *cast((*members, prior_weight))))
         point, is_sharp, steps = jax.tree.map(lambda a: a[:count], found)
         is_sound = is_sharp & ~diagnosis.has_collapsed(self.problem, point.report, 0.0)
-        status = np.where(is_sound, Status.CONVERGED, Status.STALLED).astype(np.int32)
-        none = np.zeros(starts.shape, bool)
-        return Outcome(
-            point.params,
-            point.value,
-            point.report,
-            status,
-            0 * point.value,
-            None,
-            point.inverse,
-            none,
-            none,
-            0 * none,
-            none,
-        ), steps
+        return Outcome.of_batch(point.params, point.value, point.report, is_sound, point.inverse), steps
 
 
 def _cells(problem: Problem) -> int:
@@ -126,7 +103,7 @@ def _with_rows(objective: Objective, own: dict[str, Array]) -> Objective:
 def _member(plan: _Plan, objective: Objective, vector: Array, prior_weight: Array) -> tuple[Point, Array, Array]:
     """The mode, with its axes in place of the inverse; whether it is certain; and the steps taken."""
 
-    def measured(at: Array, stage: _Stage) -> tuple[Array, dict[str, Any]]:
+    def measured(stage: _Stage, at: Array, state: Any = None) -> tuple[Array, dict[str, Any]]:
         request = Request(np.int32(stage.order), np.bool_(stage.profile), prior_weight)
         gradient, extras = measure(objective, moved_to(at, stage), eye[stage.moved, :], request)
         return gradient, {name: extras[name] for name in ("value", "curvature", "unit", "report")}
@@ -140,13 +117,13 @@ def _member(plan: _Plan, objective: Objective, vector: Array, prior_weight: Arra
         size = jnp.where(bounded, 1, abs(start)) * (not plan.is_linear)
         solver = plain_newton(cast(np.where(bounded, MOST_LOG_STEP, np.inf)), size, blank_report())
         run = loop.begin(start, solver.init(start))._replace(history=None)
-        run = loop.advance(solver, lambda at, _, s=stage: measured(at, s), run, stage.tolerance, _MOST_STEPS)
+        run = loop.advance(solver, functools.partial(measured, stage), run, stage.tolerance, _MOST_STEPS)
         near, steps = run.state.point, steps + run.steps
         at = near.params + near.newton_step * (near.decrement < 0.5)
         vector = moved_to(at, stage)
         if stage.profile:
             vector += jnp.log(near.unit) * eye[plan.logs, :].sum(axis=0)
-    gradient, extras = measured(at, stage._replace(order=plan.last_order))
+    gradient, extras = measured(stage._replace(order=plan.last_order), at)
     point, last = examine(at, gradient, **extras), near._replace(gradient=gradient)
     # On the way to infinity or to a bound, a Newton step cuts the decrement only threefold.
     rounding = epsilon() ** 2 * (100 * objective.rows.count + 16 * (at**2 * jnp.diag(near.curvature)).sum())

@@ -31,6 +31,11 @@ def describe(
                 "Converged, but the errors are infinite: weights are counts of rows, and these sum to no more than "
                 "the number of parameters. Scale them to sum to the number of rows."
             ), True
+        if suspects and problem.kinks.noise:
+            return (
+                f"Converged. As for the median of an even count, a short range of {listing(suspects)} fits equally "
+                "well, and this is a point inside it."
+            ), False
         pinned = coordinate_names(problem, (outcome.pinned != 0) | outcome.held)
         corner = "a kink of the prior or a bound" if problem.kinks.slots else "a bound"
         return f"Converged, with {listing(pinned)} on {corner}." if pinned else "Converged.", False

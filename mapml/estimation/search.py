@@ -16,6 +16,7 @@ from mapml.objective.problem import Problem
 from mapml.solvers import loop
 from mapml.solvers.geometry import Geometry, identity
 from mapml.solvers.newton import Point, directions, initial_state, newton
+from mapml.status import Status
 
 MOST_LOG_STEP = 3.0  # in a coordinate that is the log of a distance to a bound
 _WORK_IN_FIRST_LEG = 2e9
@@ -40,6 +41,16 @@ class Outcome(NamedTuple):
     def without_axes(cls, vector: Array, value: Array, report: Report, status: Array, gap: Array) -> "Outcome":
         none = np.zeros(len(vector), bool)
         return cls(vector, value, report, status, gap, None, None, np.zeros(0, bool), none, 0 * none)
+
+    @classmethod
+    def of_batch(cls, vectors: Array, values: Array, report: Report, is_sound: Array, axes: Array | None) -> "Outcome":
+        """From a shortcut that certifies only plain modes. The rest are `STALLED`, for another solver to take over."""
+        status, none = (
+            np.where(is_sound, Status.CONVERGED, Status.STALLED).astype(np.int32),
+            np.zeros(vectors.shape, bool),
+        )
+        report = jax.tree.map(lambda total: np.broadcast_to(total, values.shape), report)
+        return cls(vectors, values, report, status, 0 * values, None, axes, none, none, 0 * none, none)
 
 
 @dataclasses.dataclass

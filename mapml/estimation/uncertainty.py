@@ -11,6 +11,8 @@ from mapml.arrays import Array, Params, cast, namespace, to_host
 from mapml.estimation.search import Outcome
 from mapml.objective.curvature import pushed
 from mapml.objective.density import Objective
+from mapml.objective.distributions import is_kinked
+from mapml.objective.kinks import kink_of
 from mapml.objective.problem import Problem
 from mapml.objective.rows import take
 from mapml.results.form import flatten
@@ -42,7 +44,7 @@ def estimates(problem: Problem, outcome: Outcome, priors_vary: bool = False) -> 
     if axes is not None and problem.is_regression:
         xp, inflation = namespace(axes), _regression_terms(problem, outcome)[0]
         axes = axes * xp.where(problem.is_noise, 1, inflation[..., None] ** 0.5)[..., None]
-    arguments = cast((outcome.vector, outcome.pinned, axes))
+    arguments = cast((outcome.vector, outcome.pinned, outcome.held + 0 * outcome.pinned, axes))
     if outcome.vector.ndim == 1:
         return to_host(_read_out(without_rows, *arguments))
     own = without_rows.priors if priors_vary else None
@@ -95,7 +97,7 @@ def _read_many(objective: Objective, priors: Any, *members: Array) -> Estimates:
 
 
 @jax.jit
-def _read_out(objective: Objective, vector: Array, pinned: Array, axes: Array | None) -> Estimates:
+def _read_out(objective: Objective, vector: Array, pinned: Array, held: Array, axes: Array | None) -> Estimates:
     space = objective.space
 
     def flat(leaves: list[Array]) -> Array:
@@ -108,6 +110,17 @@ def _read_out(objective: Objective, vector: Array, pinned: Array, axes: Array | 
     spread = None
     if axes is not None:
         spread = pushed(lambda at: flat(jax.tree.leaves(space.decode(at).params)), (vector,), axes.T)[1].T
+    leaves = jax.tree.leaves(decoded.params)
+    for i, prior in objective.distributions(decoded.params).items():
+        # The map that keeps to bounds rounds, and would leave a value on a kink a hair off it.
+        if is_kinked(prior) and (bounds := decoded.regions[i].bounds) and space.slots[i].free_shape == leaves[i].shape:
+            on_kink = jnp.asarray(space.split(held)[i], bool) & (leaves[i] != bounds[0]) & (leaves[i] != bounds[1])
+            leaves[i] = jnp.where(on_kink, kink_of(prior).loc, leaves[i])
     return Estimates(
-        decoded.params, space.affine(decoded), objective.log_prior(space.decode(vector)), lower, upper, spread
+        space.structure.unflatten(leaves),
+        space.affine(decoded),
+        objective.log_prior(space.decode(vector)),
+        lower,
+        upper,
+        spread,
     )

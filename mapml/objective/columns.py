@@ -26,16 +26,18 @@ class Features:
     def __init__(self, problem: Problem) -> None:
         rows, space, design = problem.objective.rows, problem.space, problem.space.design
         assert design is not None and problem.centre is not None
-        self.y, self.weights = problem.data.y, problem.data.weights
-        if rows.count < len(self.y):  # They were compressed, and centred.
-            _, stored, self.y, self.weights = to_host(rows.columns)
+        y, weights = problem.data.y, problem.data.weights
+        stored: Any
+        self.table: Any
+        if rows.count < len(y):  # They were compressed, and centred.
+            _, stored, y, weights = to_host(rows.columns)
             is_mixed = design.unmix is not None and np.count_nonzero(design.unmix) > len(design.unmix)
             self.table, self.centre = stored @ design.unmix if is_mixed else stored, 0 * problem.centre
         else:
             self.table, self.centre = linear.features(problem.terms, problem.data.x), problem.centre
         self.centre = self.centre - (0 if design.shifted else problem.centre)
-        self.y = np.asarray(self.y, float)
-        self.weights = np.ones(len(self.y)) if self.weights is None else np.asarray(self.weights, float)
+        self.y = np.asarray(y, float)
+        self.weights = np.ones(len(y)) if weights is None else np.asarray(weights, float)
         firsts = np.cumsum([0, *(space.slots[i].shape[0] for i in design.coefs)])
         pieces: list[Any] = [-1] * len(space.slots)
         for first, i in zip(firsts, design.coefs, strict=False):
@@ -65,14 +67,9 @@ class Features:
         return self.table @ slopes - self.centre @ slopes + vector[self.is_level].sum()
 
     def carried_back(self, by_row: np.ndarray) -> np.ndarray:
-        """The product of each coordinate's column with a value for each row."""
-        total = by_row.sum()
-        return np.append(by_row @ self.table - total * self.centre, total)[self.column]
-
-    def squares(self, by_row: np.ndarray) -> np.ndarray:
-        """The same for the squares of the columns."""
-        sums = sum_over(stretches(self.table), lambda rows: by_row[rows] @ (self.table[rows] - self.centre) ** 2)
-        return np.append(sums, by_row.sum())[self.column]
+        """The product of each coordinate's column with each of a stack of values for the rows."""
+        totals = by_row.sum(axis=1, keepdims=True)
+        return np.hstack([by_row @ self.table - totals * self.centre, totals]).take(self.column, axis=1)
 
     def columns(self, coordinates: np.ndarray, rows: slice = slice(None)) -> np.ndarray:
         chosen = self.column[coordinates]

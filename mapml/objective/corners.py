@@ -92,6 +92,11 @@ def corners_of(space: Space, priors: dict[int, Any], aligned: frozenset[int]) ->
     return cast(Corners(*(space.join(list(pieces)) for pieces in zip(*columns, strict=True))))
 
 
+def slopes_of(space: Space, priors: dict[int, Any], aligned: frozenset[int]) -> Array:
+    """Only the slopes, for priors on unbounded or boxed coordinates."""
+    return space.join([kink_of(priors[i]).slope if i in aligned else 0.0 for i in range(len(space.slots))])
+
+
 def corners_at(objective: Objective, vector: Array, aligned: frozenset[int]) -> Corners:
     params = objective.space.decode(jnp.asarray(vector)).params
     return corners_of(objective.space, objective.distributions(params), aligned)

@@ -108,7 +108,7 @@ def features(terms: tuple[Any, ...], x: Tree) -> Array:
 
 def middle(table: Array, weights: Array | None) -> Array:
     """Near the mean of the rows that count, and exactly the value of a constant column."""
-    picked = spread_sample(len(table), 2048)
+    picked = spread_sample(len(table), int(np.clip(2**18 * len(table) / max(table.size, 1), 64, 2048)))
     sample, xp = as_float(table[picked]), namespace(table, weights)
     if xp is np and np.any(abs(sample) > 1e150):
         raise InputError(_TOO_LARGE)

@@ -12,6 +12,7 @@ from mapml import likelihoods
 from mapml.arrays import Array, Params, Tree, cast, under_trace
 from mapml.data import Data
 from mapml.model import Model, ReadyFunction, ReadyLikelihood
+from mapml.networks import Network
 from mapml.objective.distributions import check_likelihood, is_kinked, is_location_scale, unwrapped
 from mapml.objective.independence import is_rowwise
 from mapml.objective.rows import spread_sample, take
@@ -99,6 +100,9 @@ class Parts:
             return set()
         leaves, structure = jax.tree.flatten(start)
         candidates = [i for i in candidates if leaves[i].shape[-1:] > (1,)]
+        if isinstance(self.model.function, Network) and isinstance(self.likelihood, likelihoods.Categorical):
+            last, paths = self.model.function.output_paths(start), jax.tree.flatten_with_path(start)[0]
+            return {i for i in candidates if (paths[i][0][0].key, getattr(paths[i][0][-1], "idx", None)) in last}
         if self.is_ready or under_trace():
             return set(candidates) if self.is_ready else set()
         if self.y_shape[0] > _ROWS_TO_PROBE and self.is_rowwise():

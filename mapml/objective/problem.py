@@ -16,15 +16,15 @@ from mapml.model import Model
 from mapml.objective import design as linear
 from mapml.objective.corners import Kinks, find_kinks, with_boxes
 from mapml.objective.density import Objective
-from mapml.objective.distributions import unwrapped
+from mapml.objective.distributions import is_distribution, unwrapped
 from mapml.objective.kinks import Softening
 from mapml.objective.layout import Layout, arrange
-from mapml.objective.matching import priors_per_leaf
+from mapml.objective.matching import per_leaf
 from mapml.objective.parameters import Leaf, gather, some_targets
 from mapml.objective.parts import Noise, Parts, examine, has_intercept, linear_terms
 from mapml.objective.priors import moving_supports, prior_groups
 from mapml.objective.regions import Region
-from mapml.objective.rows import Rows, take
+from mapml.objective.rows import Block, Rows, take
 from mapml.objective.space import Slot, Space
 from mapml.objective.tracing import Traced, check_indices, convert
 
@@ -128,17 +128,34 @@ class Problem:
     def holding(self, held: Array) -> "Problem":
         return dataclasses.replace(self, free=self.free & ~held, sample=None)
 
-    def with_prior_of(self, model: Model) -> "Problem":
-        """The same rows under another prior of the same kinds and supports, which is not hierarchical."""
-        priors = [p for name in sorted(self.params) for p in priors_per_leaf(model.prior.get(name), name, self.params)]
-        group = {i: cast(prior) for i, prior in enumerate(priors) if prior is not None}
-        changed = self._with(priors=(group,))
-        return dataclasses.replace(changed, model=self.model.replace(prior=model.prior), priors=priors)
+    def priors_of(self, model: Model) -> dict[int, Any]:
+        """By slot, for a model like this one whose priors are not hierarchical."""
+        priors = [
+            p
+            for name in sorted(self.params)
+            for p in per_leaf("prior", model.prior.get(name), self.params[name], is_distribution)
+        ]
+        return {i: prior for i, prior in enumerate(priors) if prior is not None}
+
+    def with_priors(self, priors: dict[int, Any]) -> "Problem":
+        """The same rows under priors of the same kinds and supports."""
+        by_slot = [priors.get(i) for i in range(len(self.priors))]
+        return dataclasses.replace(self._with(priors=(cast(priors),)), priors=by_slot)
 
     def with_weights(self, weights: Array) -> "Problem":
         """The same rows counted differently, in the same coordinates."""
         layout = self.lay_out(data := self.data._replace(weights=weights))
         return dataclasses.replace(self._with(space=layout.space, rows=layout.rows), data=data, sample=layout.sample)
+
+    def in_one_block(self) -> Objective:
+        """The objective on a plain copy of the rows: not compressed, whitened, padded or split."""
+        (x, y, weights), parts, space, table = self.data, self.parts, self.space, None
+        if space.design is not None:
+            table = cast(linear.features(self.terms, x) - self.centre)
+            space = dataclasses.replace(space, design=dataclasses.replace(space.design, unmix=None))
+        columns = Block(None if parts.x is None else convert(x, parts.x), table, *cast((y, weights)))
+        rows = Rows(jax.device_put(columns), None, None, len(y), len(y))
+        return self._with(rows=rows, function=parts.function, likelihood=parts.likelihood, space=space).objective
 
     def _with(self, **changes: Any) -> "Problem":
         return dataclasses.replace(self, objective=dataclasses.replace(self.objective, **changes))

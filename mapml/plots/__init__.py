@@ -3,8 +3,24 @@
 Where a plot takes `results`, that is a `Fit`, a `Posterior`, a `Comparison`, or a dict of results by title.
 """
 
+from mapml.plots.classes import confusion, reliability
 from mapml.plots.data import predictions, residuals
 from mapml.plots.parameters import contours, intervals
+from mapml.plots.pictures import neighbors, templates
 from mapml.plots.runs import progress, traces
+from mapml.plots.selection import coefficient_paths, validation_curve
 
-__all__ = ["contours", "intervals", "predictions", "progress", "residuals", "traces"]
+__all__ = [
+    "coefficient_paths",
+    "confusion",
+    "contours",
+    "intervals",
+    "neighbors",
+    "predictions",
+    "progress",
+    "reliability",
+    "residuals",
+    "templates",
+    "traces",
+    "validation_curve",
+]

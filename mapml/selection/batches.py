@@ -54,7 +54,7 @@ def fit_batch(
         bound, data = prepare(model, x, ys[0], weights)
         problem = pose(bound, data, with_prior=bool(model.prior))
         errors, found = wants_errors(std_errors, problem.space.size), Gathering(len(ys))
-        counted = slice(None) if len(problem.data.y) == len(data.y) else data.weights > 0
+        counted = slice(None) if len(problem.data.y) == len(data.y) else np.asarray(data.weights) > 0
 
         def alone(index: int) -> None:
             estimator = fit_map if model.prior else fit_ml
@@ -104,7 +104,7 @@ def fit_members(
                 outcome = jax.tree.map(lambda a, sound=sound: a[sound], outcome)
                 found.put(members[sound], assemble(problem, outcome, steps[sound], std_errors)[0])
             members = members[~sound]
-        workers.map(lambda index: (alone(int(index)), workers.advance(1)), members)
+        workers.map(alone, members.tolist(), counted=True)
 
 
 def _bound_to_all(model: Model, x: Any, ys: np.ndarray) -> tuple[Model, np.ndarray]:

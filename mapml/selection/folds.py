@@ -1,6 +1,5 @@
 """Splits of the rows into those that train and those that are held out."""
 
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,8 +17,8 @@ class Fold(NamedTuple):
 
 def folds_of(folds: Any, rows: int, classes: np.ndarray | None, key: Any) -> list[Fold]:
     """From a count, a label for each row, or pairs of indices. `classes` are spread evenly over counted folds."""
-    if isinstance(folds, str) or not isinstance(folds, Iterable):
-        if hasattr(folds, "split") and not isinstance(folds, str):
+    if not np.iterable(folds):
+        if hasattr(folds, "split"):
             raise InputError("folds takes a splitter's pairs, not the splitter: pass folds=list(splitter.split(x, y)).")
         check_count("folds", folds, 2)
         if folds > rows:
@@ -27,7 +26,7 @@ def folds_of(folds: Any, rows: int, classes: np.ndarray | None, key: Any) -> lis
         order = host_random(key).permutation(rows)
         order = order if classes is None else order[np.argsort(classes[order], kind="stable")]
         return _by_label(np.argsort(order) % folds)
-    entries = folds if hasattr(folds, "__array__") else list(folds)
+    entries: Any = folds if hasattr(folds, "__array__") else list(folds)
     if len(entries) and isinstance(next(iter(entries)), tuple | list | np.ndarray):
         return [_pair(index, pair, rows) for index, pair in enumerate(entries)]
     if (names := array("folds", entries)).shape != (rows,):

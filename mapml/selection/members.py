@@ -30,10 +30,14 @@ class Crew:
     def __init__(self, dtype: Any, advance: Callable[[int], object]) -> None:
         self.dtype, self.advance = dtype, advance
 
-    def map(self, function: Callable[[T], Any], jobs: Sequence[T]) -> list[Any]:
+    def map(self, function: Callable[[T], Any], jobs: Sequence[T], counted: bool = False) -> list[Any]:
+        """With `counted`, each job is one fit on the progress bar."""
+
         def run(job: T) -> Any:
             with precision(self.dtype):  # which each thread has for itself
-                return function(job)
+                result = function(job)
+            self.advance(int(counted))
+            return result
 
         return for_each(jobs, run)
 
@@ -76,7 +80,7 @@ class Gathering:
         """Only the first reason is kept, for the message."""
         self.reasons = dict([min([*self.reasons.items(), (index, reason)])])
 
-    def fit(self, kind: str, prior: Any = None) -> Fit:
+    def stacked(self, prior: Any = None) -> Fit:
         """`prior`, if the members differ in it, has the leading axis already."""
         if self._template is None:
             raise InputError(*self.reasons.values())
@@ -87,12 +91,22 @@ class Gathering:
             form = dataclasses.replace(form, affine=dataclasses.replace(form.affine, **slopes_and_level))
         if prior is not None:
             form = dataclasses.replace(form, model=form.model.replace(prior={**form.model.prior, **prior}))
-        fit = dataclasses.replace(shared, **stacks, form=form, rows=rows, note=None, history=None)
-        if fit.converged.all():
+        return dataclasses.replace(shared, **stacks, form=form, rows=rows, note=None, history=None)
+
+    def fit(self, kind: str, prior: Any = None) -> Fit:
+        """The same, with a message on those `kind` that failed."""
+        if (fit := self.stacked(prior)).converged.all():
             return fit
         (first, reason), failed = *self.reasons.items(), np.flatnonzero(~fit.converged)
         note = f"{len(failed)} of {self.count} {kind} did not converge ({listing(failed)}). For {first}: {reason}"
         return dataclasses.replace(fit, note=note)
+
+
+def with_leading_axis(batch: Fit) -> Fit:
+    """A batch from `assemble`, with the axis on what its members share too, so that it can be indexed."""
+    found = Gathering(len(batch.status))
+    found.put(np.arange(found.count), batch)
+    return found.stacked()
 
 
 def warn_of_failures(fit: Fit) -> Fit:

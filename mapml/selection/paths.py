@@ -7,10 +7,12 @@ from typing import Any
 import jax
 import numpy as np
 
+from mapml.arrays import cast
 from mapml.data import prepare
-from mapml.estimation import homotopy, warm
+from mapml.estimation import abreast, homotopy, warm
 from mapml.estimation.assembly import assemble
 from mapml.estimation.fitting import fit_map
+from mapml.estimation.search import Outcome
 from mapml.model import Model
 from mapml.objective.matching import is_hierarchical
 from mapml.objective.parts import linear_terms
@@ -53,14 +55,13 @@ def fit_path(
         def alone(index: int) -> None:
             options = {"weights": weights, "key": key, "dtype": dtype, "progress": False, "std_errors": errors}
             found.put(index, fit_map(models[index], x, y, **options))
-            workers.advance(1)
 
         if can_share_rows(model):
             for where, fit in sweep(problem, models, errors):
                 found.put(where, fit)
                 workers.advance(np.size(where))
         else:
-            workers.map(alone, range(len(models)))
+            workers.map(alone, range(len(models)), counted=True)
     return warn_of_failures(found.fit("scales", {name: _stacked([member.prior[name] for member in models])}))
 
 
@@ -73,16 +74,24 @@ def sweep(problem: Problem, models: Sequence[Model], std_errors: bool) -> Iterat
     """Fits under the priors of models that differ only in scales, each with its index, or a batch with theirs."""
     sizes = [sum(np.log(scale).mean() for scale in scales_of(dict(model.prior))) for model in models]
     order = np.argsort(sizes, kind="stable")
-    problems = [problem.with_prior_of(models[index]) for index in order]
-    priors = [member.objective.priors[0] for member in problems]
+    priors = [problem.priors_of(models[index]) for index in order]
     pending = np.ones(len(order), bool)
+
+    def batch(members: np.ndarray, outcome: Outcome, stacked: dict[int, Any]) -> Fit:
+        pending[members] = outcome.status != Status.CONVERGED
+        return assemble(problem.with_priors(stacked), outcome, np.ones(len(members), int), std_errors, True)[0]
+
     if homotopy.suits(problem, _varied(priors)):
         outcome = homotopy.follow(problem, priors, std_errors)
-        objective = dataclasses.replace(problem.objective, priors=(_stacked(priors),))
-        stacked, pending = dataclasses.replace(problem, objective=objective), outcome.status != Status.CONVERGED
-        fits = assemble(stacked, outcome, np.ones(len(order), int), std_errors, priors_vary=True)[0]
+        fits = batch(np.arange(len(order)), outcome, _stacked(priors))
         yield order, dataclasses.replace(fits, log_likelihood=-outcome.value)
-    rest = (member for member, is_pending in zip(problems, pending, strict=True) if is_pending)
+    elif abreast.suits(problem) and not std_errors:
+        size = -(-len(order) // -(-len(order) // abreast.AT_ONCE))
+        for first in range(0, len(order), size):
+            members = np.arange(size) + min(first, len(order) - size)
+            stacked = cast(_stacked([priors[i] for i in members]))
+            yield order[members], batch(members, abreast.solve(problem, (stacked,)), stacked)
+    rest = (problem.with_priors(priors[i]) for i in np.flatnonzero(pending))
     yield from zip(order[pending].tolist(), warm.fits_in_turn(rest, std_errors), strict=True)
 
 
@@ -92,4 +101,5 @@ def _varied(priors: list[dict[int, Any]]) -> set[int]:
 
 
 def _stacked(trees: list[Any]) -> Any:
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+    # Two distributions of one kind may differ in structure by whether they validate their arguments.
+    return jax.tree.structure(trees[0]).unflatten(map(np.stack, zip(*map(jax.tree.leaves, trees), strict=True)))

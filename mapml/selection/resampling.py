@@ -14,6 +14,7 @@ from mapml.errors import FitWarning, InputError
 from mapml.estimation.fitting import fit_problem
 from mapml.estimation.modes import Options, find_mode
 from mapml.model import Model
+from mapml.networks import networks_in
 from mapml.objective.problem import Problem, pose
 from mapml.results.posterior import Posterior
 from mapml.results.tables import Table
@@ -53,8 +54,8 @@ def bootstrap(
     """
     check_count("draws", draws, 1)
     with crew("bootstrap", draws, dtype, progress) as workers:
-        seed, (model, data) = host_random(key).integers(2**63), prepare(model, x, y, weights)
-        problem = pose(model, data, with_prior=bool(model.prior), boxed=True)
+        seed, (model, data) = int(host_random(key).integers(2**63)), prepare(model, x, y, weights)
+        problem = pose(model, data, with_prior=bool(model.prior), boxed=not networks_in(model))
         problem.parts.check(problem.parts.y_shape, weighted=True)
         if problem.data.weights is not None and problem.data.weights.sum() < 2:
             raise InputError("weights are counts of rows, and these sum to under 2. Scale them to the number of rows.")

@@ -102,7 +102,11 @@ def _evidence(model: Model, data: tuple[Any, ...], name: str, dtype: Any, progre
 
     def score(scale: float) -> tuple[float, str | None]:
         scaled = with_scale(bound, name, scale)
-        problem = shared.with_prior_of(scaled) if can_share_rows(model) else pose(scaled, rows, with_prior=True)
+        problem = (
+            shared.with_priors(shared.priors_of(scaled))
+            if can_share_rows(model)
+            else pose(scaled, rows, with_prior=True)
+        )
         mode = find_mode(problem := problem.over_coordinates(), Options(progress=False))[0].outcome
         if mode.status != Status.CONVERGED:
             return (
@@ -113,7 +117,7 @@ def _evidence(model: Model, data: tuple[Any, ...], name: str, dtype: Any, progre
 
     def scores(scales: np.ndarray) -> tuple[np.ndarray, list[str | None]]:
         with crew("tune_prior", len(scales), dtype, progress) as workers:
-            values, failures = zip(*workers.map(lambda s: (score(s), workers.advance(1))[0], list(scales)), strict=True)
+            values, failures = zip(*workers.map(score, list(scales), counted=True), strict=True)
         return np.array(values), list(failures)
 
     return scores
@@ -130,7 +134,7 @@ def _span(model: Model, x: Any, y: Any, name: str, options: dict[str, Any]) -> n
         is_level = abs(likelihood - old_likelihood) < _LEVEL
         # Under a tight prior the values still grow with its scale, or are zero. Under a loose one they stay.
         stays = values.any() and np.allclose(values, old_values, rtol=0.05, atol=0)
-        return is_level and (stays and abs(values).max() < scale if way > 0 else not stays)
+        return bool(is_level and (stays and abs(values).max() < scale if way > 0 else not stays))
 
     for way in (1, -1):
         for first in range(0, 2 * _MOST_DECADES, _STRIDES_AT_ONCE):

@@ -1,6 +1,7 @@
 """`cross_validate`: how well each model predicts rows that it was not fitted to."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -13,12 +14,13 @@ from mapml.estimation.fitting import fit_map, fit_ml, fit_problem
 from mapml.estimation.modes import Options
 from mapml.likelihoods import Classifier
 from mapml.model import Model
+from mapml.networks import networks_in
 from mapml.objective.problem import pose
 from mapml.objective.rows import take
 from mapml.prediction import predict
 from mapml.results.tables import Table, Tabular, number
 from mapml.selection.folds import Fold, folds_of
-from mapml.selection.members import crew
+from mapml.selection.members import crew, with_leading_axis
 from mapml.selection.paths import can_share_rows, sweep
 from mapml.selection.scales import differ_only_in_scales
 
@@ -105,38 +107,40 @@ def validate(
     if not (isinstance(models, Mapping) and models and all(isinstance(m, Model) for m in models.values())):
         raise InputError('models must be a dict of mapml.Model, such as {"line": line, "cubic": cubic}.')
     with crew("cross_validate", None, dtype, progress) as workers:
-        families = _families(models, *data, shared=estimator is fit_map)
+        families = _families(models, data, shared=estimator is fit_map)
         likelihood, (_, y, weights) = families[0].models[0].likelihood, families[0].data
         splits = folds_of(folds, len(y), likelihood.encode(y) if isinstance(likelihood, Classifier) else None, key)
         totals, visits = {name: np.zeros(len(y)) for name in models}, np.zeros(len(y))
-        longest, failures = Fold(*(max(side, key=len) for side in zip(*splits, strict=True))), {}
+        longest = Fold(*(max(side, key=len) for side in zip(*splits, strict=True)))
+        options, failures = {"key": key, "dtype": dtype, "progress": False}, dict[Any, str]()
 
-        def run(job: tuple[_Family, int]) -> list[tuple[Any, int, np.ndarray, str | None]]:
-            family, index = job
-            options = {"key": key, "dtype": dtype, "progress": False}
-            scores = list(_scores(family, splits[index], longest, estimator, options))
+        def run(family: _Family, fold: Fold) -> list[tuple[Any, np.ndarray, str | None]]:
+            scores = list(_scores(family, fold, longest, estimator, options))
             workers.advance(len(scores))
-            return [(name, index, *rest) for name, *rest in scores]
+            return scores
 
         for family in families:
-            for scores in workers.map(run, [(family, index) for index in range(len(splits))]):
-                for name, index, log_density, reason in scores:
+            for index, scores in enumerate(workers.map(functools.partial(run, family), splits)):
+                for name, log_density, reason in scores:
                     np.add.at(totals[name], splits[index].test, log_density)
-                    failures |= {name: f"in fold {index}: {reason}"} if reason and name not in failures else {}
+                    if reason is not None:
+                        failures.setdefault(name, f"in fold {index}: {reason}")
         for fold in splits:
             np.add.at(visits, fold.test, 1)
         return _summary({name: total / visits for name, total in totals.items()}, visits > 0, weights, failures)
 
 
-def _families(models: Mapping[Any, Model], x: Any, y: Any, weights: Any, shared: bool) -> list[_Family]:
+def _families(models: Mapping[Any, Model], given: tuple[Any, ...], shared: bool) -> list[_Family]:
     families: list[_Family] = []
     firsts: list[Model] = []
     for name, model in models.items():
         kin = (f for f, first in zip(families, firsts, strict=True) if differ_only_in_scales(first, model))
         if not (shared and can_share_rows(model)) or (family := next(kin, None)) is None:
-            bound, data = prepare(model, x, y, weights)
+            bound, data = prepare(model, *given)
             families.append(
-                family := _Family([], [model.replace(likelihood=bound.likelihood)], data._replace(y=array("y", y)))
+                family := _Family(
+                    [], [model.replace(likelihood=bound.likelihood)], data._replace(y=array("y", given[1]))
+                )
             )
             firsts.append(model)
         else:
@@ -163,25 +167,24 @@ def _fits(
 ) -> tuple[Iterator[tuple[int, Any]], bool]:
     """Each model's result with its position, and whether rows are known to be independent."""
     model, (x, y, weights) = family.models[0], take(family.data, rows)
-    if estimator not in (fit_map, fit_ml):
+    if estimator not in (fit_map, fit_ml) or networks_in(model):
         extra = {} if weights is None else {"weights": weights}
-        accepted = options if getattr(estimator, "__module__", "").startswith("mapml.") else {}
-        return iter([(0, estimator(model, x, y, **extra, **accepted))]), False
+        is_ours = getattr(estimator, "__module__", "").startswith("mapml.")
+        return iter([(0, estimator(model, x, y, **extra, **(options if is_ours else {})))]), False
     bound, data = prepare(model, x, y, weights)
     problem = pose(bound, data, with_prior=estimator is fit_map, boxed=True)
     is_rowwise = problem.parts.is_rowwise()
-    if is_rowwise and not problem.parts.is_ready and len(problem.data.y) < size:
+    if is_rowwise and not problem.parts.is_ready and len(problem.data.y) <= size:
         # Rows repeated at no weight give every fold one shape, and so one compiled program.
         count, data = len(problem.data.y), problem.data
         data = take(data._replace(weights=np.ones(count) if weights is None else data.weights), np.arange(size) % count)
         padded = pose(bound, data, with_prior=problem.with_prior, boxed=True)
-        problem = padded.with_weights(data.weights * (np.arange(size) < count))
+        problem = padded.with_weights(np.where(np.arange(size) < count, np.asarray(data.weights), 0))
     if len(family.models) == 1:
         return iter([(0, fit_problem(problem, Options(False, options["key"]), std_errors=False)[0])]), is_rowwise
-    batches = sweep(problem, family.models, std_errors=False)
-    members = {}
-    for where, fit in batches:
-        members |= {index: fit[i] for i, index in enumerate(where)} if np.ndim(where) else {where: fit}
+    members: dict[int, Any] = {}
+    for where, fit in sweep(problem, family.models, std_errors=False):
+        members |= dict(zip(where, with_leading_axis(fit), strict=True)) if np.ndim(where) else {where: fit}  # type: ignore[call-overload]
     return iter(members.items()), is_rowwise
 
 

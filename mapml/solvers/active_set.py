@@ -32,8 +32,8 @@ def on_corner(point: np.ndarray, corners: Any) -> np.ndarray:
 def pull(point: np.ndarray, gradient: np.ndarray, corners: Any) -> tuple[np.ndarray, np.ndarray]:
     """How steeply the objective falls as each coordinate rises, and as it sinks. At an optimum, neither does."""
     knot, slope, lower, upper = corners
-    up = np.where(point < upper, -gradient - np.where(point >= knot, slope, -slope), -np.inf)
-    down = np.where(point > lower, gradient + np.where(point > knot, slope, -slope), -np.inf)
+    up, down = -gradient - np.copysign(slope, point - knot + 0.0), gradient - np.copysign(slope, knot - point + 0.0)
+    up[point >= upper], down[point <= lower] = -np.inf, -np.inf
     return up, down
 
 
