@@ -23,12 +23,12 @@ class Workload:
     objective: Callable  # of a contestant's answer; lower is better, and for a fit it is in nats
     tolerance: float
 
-    def measure(self, seed, fresh):
+    def measure(self, seed, rounds, fresh):
         """Markdown rows. `fresh(contestant)` runs `first_call` in a new process."""
         data = self.data(np.random.default_rng(seed))
         values = {name: self.objective(run(*data), *data) for name, run in self.contestants.items()}
         times = {name: [] for name in self.contestants}
-        for _ in range(ROUNDS):
+        for _ in range(rounds):
             for name, run in self.contestants.items():
                 times[name].append(seconds_per_call(run, data))
         warm = {name: min(seconds) for name, seconds in times.items()}

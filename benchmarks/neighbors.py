@@ -22,7 +22,8 @@ def workload(name, rows, k, metric, dtype=None):
         return faiss.knn(singles[1], singles[0], k, faiss.METRIC_L2 if metric == "l2" else faiss.METRIC_L1)[1]
 
     def by_sklearn(train, queries):
-        return NearestNeighbors(n_neighbors=k, metric=metric, n_jobs=-1).fit(singles[0]).kneighbors(singles[1])[1]
+        spelt = "euclidean" if metric == "l2" else "manhattan"  # "l2" misses its matrix products
+        return NearestNeighbors(n_neighbors=k, metric=spelt, n_jobs=-1).fit(singles[0]).kneighbors(singles[1])[1]
 
     def total_distance(indices, train, queries):
         gaps = (train[column] - queries.astype(float) for column in indices.T)
@@ -58,6 +59,5 @@ if pictures.FASHION_MNIST.exists():
     WORKLOADS[:0] = [
         workload("2,000 in Fashion-MNIST", fashion(2000), 1, "l2"),
         workload("200 in Fashion-MNIST", fashion(200), 1, "l1"),
-        workload("2,000 in Fashion-MNIST", fashion(2000), 100, "l2"),
-        workload("2,000 in Fashion-MNIST as float32", fashion(2000), 1, "l2", np.float32),
+        workload("2,000 in Fashion-MNIST as float32", fashion(2000), 10, "l2", np.float32),
     ]

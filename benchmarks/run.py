@@ -26,6 +26,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the workloads to run")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--rounds", type=int, default=harness.ROUNDS, help="timings of each; the quickest counts")
     parser.add_argument("--first-call", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.first_call:
@@ -42,7 +43,7 @@ def main():
         print_header(harness.HEADER)
     for suite, workload in matching:
         command = [sys.executable, __file__, "--seed", str(options.seed), "--first-call", suite, workload.name]
-        for row in workload.measure(options.seed, lambda who, c=command: json.loads(check_output([*c, who]))):
+        for row in workload.measure(options.seed, options.rounds, lambda who, c=command: json.loads(check_output([*c, who]))):
             print_row(row)
     import posteriors  # its peers are slow to import, and a first call's process does without them
 

@@ -161,11 +161,14 @@ def ladder(train: np.ndarray, query_count: int, metric: str) -> Iterator[tuple[S
     whole = kind(centre, unit, None, np.float32)
     if metric == "l2":
         size = min(width // 8, 96, len(few) // 4)
-        if 4 <= size < query_count / 2:
-            yield dataclasses.replace(whole, sketch=principal_axes(whole.centred(few), size)), 0.03
+        if size >= 4 and (len(train) > 8 * len(few) or query_count > 2 * size):
+            centred = whole.centred(few)
+            axes = principal_axes(centred, size)
+            if np.linalg.norm(centred @ axes) > 0.75 * np.linalg.norm(centred):
+                yield dataclasses.replace(whole, sketch=axes), 0.03
         yield whole, 0.03
     elif len(train) * query_count * width > _WORTH_COMPILING:
-        if (size := min(_LANES * (width // 64), _MOST_UNROLLED)) and query_count > 8:
+        if size := min(_LANES * (width // 64), _MOST_UNROLLED):
             origin = centre * (train.itemsize > 1)  # sums of bytes are accurate without centring, which takes a pass
             yield Manhattan(origin, unit, column_groups(whole.centred(few), size), np.float32), 0.15
         yield whole, 0.3

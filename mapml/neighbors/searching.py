@@ -42,7 +42,8 @@ def search(train: Any, queries: Any, k: int = 1, metric: str = "l2") -> tuple[np
 
 def _nearest(train: np.ndarray, queries: np.ndarray, k: int, metric: str) -> Shortlist:
     width, fresh = width_of(train), functools.partial(Shortlist, train, queries, k, metric)
-    if 8 * k > len(train) or len(train) * len(queries) * (width + 100) < 1e6:
+    is_one_pass = len(queries) == 1 and train.itemsize == queries.itemsize == 1 and width > 64
+    if is_one_pass or 3 * k > len(train) or len(train) * len(queries) * (width + 100) < 1e6:
         return _by_every_pair(fresh())
     rows = eligible(train, k)
     if width <= _TREE_UP_TO_COLUMNS and len(queries) > 64 * width:
@@ -88,7 +89,7 @@ def _by_screen(found: Shortlist, rows: np.ndarray, screen: Screen, most_share: f
         block, queries = askers[run], flat(found.queries, run)
         bounds, limits = screen.bounds(queries, stored), found.distances[block, -1]
         if len(slab) >= k and np.isinf(limits).any():
-            seeds = slab[_promising(bounds, min(2 * k + 6, len(slab)))]
+            seeds = slab[_promising(bounds, min(k if screen.sketch is None else 2 * k + 6, len(slab)))]
             seen = found.measure(block.repeat(seeds.shape[1]), seeds.ravel()).reshape(seeds.shape)
             limits = np.partition(seen, k - 1, axis=1)[:, k - 1]
         passed = bounds <= np.nextafter(screen.allowed(queries, limits).astype(bounds.dtype), np.inf)
@@ -99,10 +100,11 @@ def _by_screen(found: Shortlist, rows: np.ndarray, screen: Screen, most_share: f
             at, lines = np.divmod(np.flatnonzero(passed[part]), len(block))
             found.offer_pairs(block, lines, slab[part][at], limits)
 
+    most_queries = max(min(_PAIRS_PER_BLOCK // 4 // k, _SLAB_CELLS // 4 // len(screen.centre), len(askers)), 16)
     for run in runs(len(rows), max(min(_SLAB_ROWS, _SLAB_CELLS // screen.width), 16)):
         slab = rows[run]
         stored = screen.stored(_features(screen, found.train, slab))
-        size = min(1 << (_BOUNDS_PER_BLOCK[found.metric] // len(slab)).bit_length() - 1, 512)
+        size = 1 << min(_BOUNDS_PER_BLOCK[found.metric] // len(slab), most_queries).bit_length() - 1
         for_each([slice(i, i + size) for i in askers[::size]], functools.partial(sift, slab, stored))
         if too_loose.is_set():
             return None
