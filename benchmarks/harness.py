@@ -22,29 +22,37 @@ class Workload:
     contestants: dict[str, Callable]
     objective: Callable  # of a contestant's answer; lower is better, and for a fit it is in nats
     tolerance: float
+    slow: tuple[str, ...] = ()  # contestants that are run only once
 
-    def measure(self, seed, rounds, fresh):
+    def measure(self, seed, fresh, rounds=ROUNDS):
         """Markdown rows. `fresh(contestant)` runs `first_call` in a new process."""
         data = self.data(np.random.default_rng(seed))
-        values = {name: self.objective(run(*data), *data) for name, run in self.contestants.items()}
-        times = {name: [] for name in self.contestants}
+        values, times = {}, {}
+        for name, run in self.contestants.items():
+            time.sleep(PAUSE_SECONDS)
+            started, answer = time.perf_counter(), run(*data)
+            times[name] = [time.perf_counter() - started] * (name in self.slow)
+            values[name] = self.objective(answer, *data)
         for _ in range(rounds):
             for name, run in self.contestants.items():
-                times[name].append(seconds_per_call(run, data))
+                if name not in self.slow:
+                    times[name].append(seconds_per_call(run, data))
         warm = {name: min(seconds) for name, seconds in times.items()}
         best, size = min(values.values()), sum(array.nbytes for array in data) / 1e6
         if values["mapml"] - best > self.tolerance:
             raise SystemExit(f"{self.name}: mapml ended {values['mapml'] - best:.3g} above a peer")
         for name in self.contestants:
-            first, first_memory, warm_memory = fresh(name)
+            cold = ["", ""]
+            if name not in self.slow:
+                first, first_memory, warm_memory = fresh(name)
+                cold = [duration(first), f"{first_memory:.0f} / {warm_memory:.0f}"]
             gap = values[name] - best
             yield [
                 f"{self.name} ({size:.3g} MB)" if name == "mapml" else "",
                 name,
                 duration(warm[name]),
                 "" if name == "mapml" else f"{warm[name] / warm['mapml']:.2f}x",
-                duration(first),
-                f"{first_memory:.0f} / {warm_memory:.0f}",
+                *cold,
                 f"{gap:.0e}" + " (short)" * int(gap > self.tolerance),
             ]
 

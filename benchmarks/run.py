@@ -1,6 +1,7 @@
 """Run each workload beside its peers and print a Markdown table: python benchmarks/run.py [PATTERN]"""
 
 import argparse
+import functools
 import importlib
 import json
 import os
@@ -43,7 +44,8 @@ def main():
         print_header(harness.HEADER)
     for suite, workload in matching:
         command = [sys.executable, __file__, "--seed", str(options.seed), "--first-call", suite, workload.name]
-        for row in workload.measure(options.seed, options.rounds, lambda who, c=command: json.loads(check_output([*c, who]))):
+        fresh = functools.partial(first_call_in_new_process, command)
+        for row in workload.measure(options.seed, fresh, options.rounds):
             print_row(row)
     import posteriors  # its peers are slow to import, and a first call's process does without them
 
@@ -52,6 +54,10 @@ def main():
     for name in chosen:
         for row in posteriors.WORKLOADS[name](name, options.seed):
             print_row(row)
+
+
+def first_call_in_new_process(command, contestant):
+    return json.loads(check_output([*command, contestant]))
 
 
 def print_header(cells):

@@ -123,7 +123,13 @@ class GaussianMixture(ReadyLikelihood):
     components: int = static()
     correlated: bool = static()
     event_shape: tuple[int, ...] | None = static(default=None)
-    floor: Array | None = None  # under the scales of each target, so that a collapse stays finite
+    centre: Array | None = None  # of each target; medians, which a wild or dropped row cannot move
+    spread: Array | None = None
+
+    def floor(self) -> Array:
+        """Under the scales, to keep a collapse finite: far below the targets' spread, and above their rounding."""
+        assert self.centre is not None and self.spread is not None
+        return namespace(self).maximum(epsilon() ** 0.6 * self.spread, 64 * epsilon() * abs(self.centre))
 
     def width(self, targets: int = 1) -> int:
         """How many outputs the function must give for each row."""
@@ -134,14 +140,14 @@ class GaussianMixture(ReadyLikelihood):
         batch, size = outputs.shape[:-1], self._targets(outputs.shape)
         odds, means, log_scales, shears = jnp.split(outputs, np.cumsum([count - 1, count * size, count * size]), -1)
         means, log_scales = means.reshape(*batch, count, size), log_scales.reshape(*batch, count, size)
-        if self.floor is not None:
-            log_scales = jnp.logaddexp(4 * log_scales, 4 * jnp.log(self.floor)) / 4
+        if self.spread is not None:
+            log_scales = jnp.logaddexp(4 * log_scales, 4 * jnp.log(self.floor())) / 4
         log_weights = jax.nn.log_softmax(jnp.concatenate([jnp.zeros_like(outputs[..., :1]), odds], axis=-1))
         matrices = _lower(shears.reshape(*batch, count, self._pairs(size)), size) if self._pairs(size) else None
         return NormalMixture(log_weights, means, log_scales, matrices, size > 1 or bool(self.event_shape))
 
     def bind(self, y: Array) -> Self:
-        if self.floor is not None:
+        if self.spread is not None:
             return self
         event_shape = y.shape[1:][-1:]
         if self.correlated and math.prod(event_shape) > MAX_CORRELATED:
@@ -149,11 +155,17 @@ class GaussianMixture(ReadyLikelihood):
                 f"y has {event_shape[0]} targets a row, but at most {MAX_CORRELATED} can be correlated within a "
                 "component. Pass gaussian_mixture(..., correlated=False)."
             )
-        return replace(self, event_shape=event_shape, floor=_floor(_as_table(as_float(numbers("y", y)))))
+        table = as_table(as_float(numbers("y", y)))
+        xp, table = namespace(table), table[:: max(len(table) // 20_000, 1)]
+        centre = xp.median(table, axis=0)
+        gaps = abs(table - centre)
+        spread = xp.where(xp.median(gaps, axis=0) > 0, xp.median(gaps, axis=0), gaps.mean(axis=0))
+        spread = xp.where(spread > 0, spread, xp.where(centre != 0, abs(centre), 1.0))
+        return replace(self, event_shape=event_shape, centre=centre, spread=spread)
 
     def baseline(self, y: Array, weights: Array | None) -> Array:
         """Components on clusters of the targets, so that no two start alike."""
-        table, xp = _as_table(y), namespace(y, weights)
+        table, xp = as_table(y), namespace(y, weights)
         counts = xp.ones(len(table)) if weights is None else xp.repeat(weights, len(table) // len(y))
         centre = xp.average(table, axis=0, weights=counts)
         spread = xp.sqrt(xp.average((table - centre) ** 2, axis=0, weights=counts))
@@ -194,18 +206,8 @@ def _lower(entries: Array, size: int) -> Array:
     return jnp.sinh(jnp.clip(entries, -_MOST_SHEAR, _MOST_SHEAR))[..., places] * np.tri(size, k=-1, dtype=entries.dtype)
 
 
-def _as_table(y: Array) -> Array:
+def as_table(y: Array) -> Array:
     return y.reshape(-1, y.shape[-1] if y.ndim > 1 else 1)
-
-
-def _floor(table: Array) -> Array:
-    """Far below the targets' spread and above their rounding. Medians keep a wild or dropped row from raising it."""
-    xp, table = namespace(table), table[:: max(len(table) // 20_000, 1)]
-    centre = xp.median(table, axis=0)
-    gaps = abs(table - centre)
-    spread = xp.where(xp.median(gaps, axis=0) > 0, xp.median(gaps, axis=0), gaps.mean(axis=0))
-    floor = xp.maximum(epsilon() ** 0.6 * spread, 64 * epsilon() * abs(centre))
-    return xp.where(floor > 0, floor, epsilon() ** 0.6)
 
 
 def _clusters(points: Array, shares: Array, count: int) -> tuple[Array, Array, Array]:

@@ -6,15 +6,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mapml.arrays import Array, cast, choose, epsilon, to_host
+from mapml.arrays import Array, cast, choose, epsilon, is_traced, to_host
 from mapml.estimation.search import Outcome
-from mapml.mixtures import GaussianMixture
+from mapml.mixtures import GaussianMixture, as_table
+from mapml.networks import networks_in
 from mapml.objective.density import Objective
 from mapml.objective.problem import Problem
-from mapml.objective.rows import Block
+from mapml.objective.rows import Block, spread_sample
 from mapml.status import Status
 
-_NEAR_THE_FLOOR = 10.0
+_NEAR_THE_FLOOR = 4.0
+_NARROW = 0.03  # of the targets' spread
+_LEAST_TIED = 10
 
 
 class Census(NamedTuple):
@@ -22,8 +25,15 @@ class Census(NamedTuple):
 
     rows: Array  # its share of them
     collapsed: Array  # rows that it holds at a vanishing scale
-    collapsed_targets: Array
+    narrow: Array  # rows that it holds at a small scale
+    tied: Array  # those of them that have the commonest value of a target
+    targets: Array  # of the collapsed rows and of the tied ones
     gaps: Array  # (K, K): how far its log density lies from each other's
+
+    @property
+    def on_ties(self) -> Array:
+        """The rows of each component that is narrow around one repeated value."""
+        return self.tied * ((self.tied >= _LEAST_TIED) & (self.tied > 0.9 * self.narrow))
 
     @property
     def twins(self) -> Array:
@@ -35,7 +45,7 @@ def is_mixture(problem: Problem) -> bool:
 
 
 def census(problem: Problem, vector: Array) -> Census:
-    return to_host(_census(problem.objective, cast(vector)))
+    return to_host(_census(problem.objective, *cast((vector, _commonest(problem.data.y)))))
 
 
 def checked(problem: Problem, outcome: Outcome) -> Outcome:
@@ -45,7 +55,9 @@ def checked(problem: Problem, outcome: Outcome) -> Outcome:
     found = census(problem, outcome.vector)
     merged = found.twins.any() & (outcome.status == Status.CONVERGED)
     status = choose(merged, np.int32(Status.NOT_IDENTIFIED), outcome.status)
-    collapsed = found.collapsed.any() & (outcome.value < np.inf)
+    # A network or a minibatch run shrinks a scale too slowly to reach the floor.
+    is_rough = (outcome.status == Status.EPOCHS_DONE) | bool(networks_in(problem.model))
+    collapsed = (found.collapsed.any() | (is_rough & found.on_ties.any())) & (outcome.value < np.inf)
     return outcome._replace(status=choose(collapsed, np.int32(Status.NO_OPTIMUM), status))
 
 
@@ -60,7 +72,7 @@ def describe(problem: Problem, outcome: Outcome) -> str | None:
             return None
         first, second = np.argwhere(found.twins)[0]
         return f"Components {first} and {second} are identical. Use fewer components, or start them apart with init."
-    rows, targets = found.collapsed, found.collapsed_targets
+    rows = np.maximum(found.collapsed, found.on_ties)
     if not rows.any():
         return (
             "No optimum exists: the fit keeps improving as the mixture's parameters run off to infinity, as when a "
@@ -68,12 +80,21 @@ def describe(problem: Problem, outcome: Outcome) -> str | None:
             "prior and use fit_map."
         )
     worst = rows.argmax()
+    place = found.targets[worst] / (found.collapsed + found.tied)[worst]
     return (
         f"No optimum exists: component {worst} collapsed onto {rows[worst]:g} row{'s' * int(rows[worst] != 1)} "
-        f"around y = {_shown(targets[worst] / rows[worst], 6)}, and the density grows without limit as its scale "
-        f"shrinks. Only the floor of {_shown(likelihood.floor, 2)}, set by the spread of y, holds it. Use fewer "
-        "components, or a prior on the parameters behind the log scales. If y is rounded, add noise of that size."
+        f"around y = {_shown(place, 6)}, and the density grows without limit as its scale shrinks. Only a floor of "
+        f"{_shown(likelihood.floor(), 2)}, set by the spread of y, would stop it. Use fewer components, or a prior on "
+        "the parameters behind the log scales. If y is rounded, add noise of that size."
     )
+
+
+def _commonest(y: Array) -> Array:
+    table = as_table(y)
+    if is_traced(table):
+        return np.full(table.shape[1], np.nan)
+    tallies = (np.unique(column, return_counts=True) for column in table[spread_sample(len(table), 2048)].T)
+    return np.array([values[counts.argmax()] for values, counts in tallies])
 
 
 def _shown(values: Array, digits: int) -> str:
@@ -82,16 +103,19 @@ def _shown(values: Array, digits: int) -> str:
 
 
 @jax.jit
-def _census(objective: Objective, vector: Array) -> Census:
+def _census(objective: Objective, vector: Array, commonest: Array) -> Census:
     decoded, likelihood = objective.space.decode(vector), objective.likelihood
 
     def of_block(block: Block) -> Census:
         mixture = likelihood(decoded.params, objective.outputs(decoded, block), block.x)
         log_shares, y = mixture.log_shares(block.y), mixture.as_vectors(block.y)[..., None, :]
         shares, own = jax.nn.softmax(log_shares), log_shares - mixture.log_weights
-        least = _NEAR_THE_FLOOR * jnp.maximum(likelihood.floor, 8 * epsilon() * abs(y))
-        collapsed = (mixture.log_scales < jnp.log(least)).any(axis=-1) & (shares > 0.5 / likelihood.components)
-        by_row = Census(shares, collapsed, collapsed[..., None] * y, abs(own[..., None] - own[..., None, :]))
+        least = _NEAR_THE_FLOOR * jnp.maximum(likelihood.floor(), 8 * epsilon() * abs(y))
+        held, small = shares > 0.5 / likelihood.components, mixture.log_scales < jnp.log(_NARROW * likelihood.spread)
+        collapsed = held & (mixture.log_scales < jnp.log(least)).any(axis=-1)
+        narrow, tied = held & small.any(axis=-1), held & (small & (y == commonest)).any(axis=-1)
+        targets = (1.0 * collapsed + tied)[..., None] * y
+        by_row = Census(shares, collapsed, narrow, tied, targets, abs(own[..., None] - own[..., None, :]))
         assert block.weights is not None
         counts = jnp.broadcast_to(block.weights.reshape(-1, *[1] * (shares.ndim - 2)), shares.shape[:-1])
         return jax.tree.map(lambda values: jnp.tensordot(counts, values * 1.0, counts.ndim), by_row)

@@ -42,7 +42,7 @@ def judge(
     at_rounding = (point.rounding > 1e-3) & ~problem.is_noise
     falling = falls_to_bound(problem, point.params) & free & (~arrived | at_rounding)
     status = first_that_holds(
-        (collapsed & ~residuals_vanish(point.report), Status.NO_OPTIMUM),
+        (collapsed & ~is_exact_fit(problem, point.report), Status.NO_OPTIMUM),
         (falling.any() | (runaway & weak.any()), Status.NO_OPTIMUM),
         (~arrived & search.exhausted, Status.MAX_STEPS),
         (~arrived | saddle.any(), Status.STALLED),
@@ -181,6 +181,11 @@ def _runs_along_weak_axes(search: Search, point: Point, free: Array, weak_axes: 
 def falls_to_bound(problem: Problem, vector: Array) -> Array:
     travelled = vector - problem.start
     return ((problem.edges > 0) & (travelled < -_RUNAWAY)) | ((problem.edges > 1) & (travelled > _RUNAWAY))
+
+
+def is_exact_fit(problem: Problem, report: Report) -> Array:
+    """A scale that comes from the function's outputs collapses on some rows only, which is no exact fit."""
+    return residuals_vanish(report) & bool(problem.noise.names)
 
 
 def residuals_vanish(report: Report) -> Array:
