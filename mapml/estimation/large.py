@@ -10,17 +10,16 @@ import optax
 from mapml.arrays import Array, cast, epsilon, may_hold, namespace, to_host, under_trace
 from mapml.estimation import diagnosis
 from mapml.estimation.search import Outcome, Search
+from mapml.estimation.whitening import Structured, Whitener, Whitening, sketched
 from mapml.objective.curvature import Report
 from mapml.objective.density import Objective, value_at
 from mapml.objective.problem import Problem
 from mapml.solvers import loop
 from mapml.solvers.first_order import monitored
-from mapml.solvers.preconditioner import Preconditioner, sketch
 from mapml.status import Status
 
-_STEPS_IN_FIRST_ROUND = 30
 _CONJUGATE_STEPS = 400
-_LBFGS = monitored(optax.lbfgs(memory_size=20), window=10, nats_per_unit=1.0)
+_MEMORY = 20
 
 
 class Certificate(NamedTuple):
@@ -33,45 +32,66 @@ class Certificate(NamedTuple):
 
 def solve(search: Search, start: Array, tolerance: float | None) -> Outcome:
     """Rounds of L-BFGS, each whitened afresh, until the Newton decrement is small and the curvature steady."""
-    problem, vector, most = search.problem, start, _STEPS_IN_FIRST_ROUND
+    problem, vector, whitener = search.problem, start, Whitener(search.problem)
     allowed = (diagnosis.CERTIFIED if tolerance is None else tolerance) * len(start)
     # Without a prior a few rows may be separated, which shows only once all else has settled.
     target, finest = allowed * (1e-4 if _has_flat_prior(search) else 1), min(allowed, 1e5 * epsilon())
+    if under_trace():
+        vector, whiten = _traced_rounds(search, whitener, start, target)
+        return _verdict(search, vector, whiten, _certify(problem.objective, vector, whiten), allowed)
     previous = np.inf
     while True:
-        whiten = _whitening(problem.objective, vector, cast(problem.free))
-        vector, settled = _descend(search, vector, whiten, target, search.limit if under_trace() else most)
-        if not (under_trace() or settled or search.exhausted):
-            most *= 3
+        whiten = whitener(vector)
+        vector, settled = _descend(search, vector, whiten, target, whitener.steps())
+        if not (settled or search.exhausted):
             continue
+        if isinstance(whiten, Structured) and _has_flat_prior(search):
+            whiten = whitener(vector)  # or curvature that has since faded would pass for none
         proof = to_host(_certify(problem.objective, vector, whiten))
         steady = abs(proof.bend - 1) < 0.25
-        if under_trace() or search.exhausted or not proof.value < previous - finest / 10:
+        if search.exhausted or not proof.value < previous - finest / 10:
             break
-        if proof.decrement <= target and (steady or target <= finest):
+        if proof.decrement <= target and (steady or target <= finest or _has_run_away(problem, vector, proof)):
             break
         previous, target = proof.value, max(target / 100, finest) if proof.decrement <= target else target
     return _verdict(search, vector, whiten, proof, allowed)
 
 
+def _traced_rounds(search: Search, whitener: Whitener, start: Array, nats: float) -> tuple[Array, Whitening]:
+    """Rounds of doubling length as one compiled loop, until two in a row have settled."""
+
+    def one_round(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        vector, _, steps, most, calm = state
+        inner, whiten = Search(search.problem, search.limit, steps=steps), whitener(vector)
+        vector, settled = _descend(inner, vector, whiten, nats, most)
+        return vector, whiten, inner.steps, jnp.minimum(2 * most, search.limit), settled * (calm + 1)
+
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(whitener, start))
+    first = start, blank, jnp.int32(search.steps), jnp.int32(whitener.steps()), jnp.int32(0)
+    vector, whiten, search.steps, *_ = jax.lax.while_loop(
+        lambda state: (state[4] < 2) & (state[2] < search.limit), one_round, first
+    )
+    return vector, whiten
+
+
 def judge(search: Search, vector: Array, tolerance: float) -> Outcome:
     """The verdict on a point that some other optimiser found."""
-    whiten = _whitening(search.problem.objective, vector, cast(search.problem.free))
+    whiten = Whitener(search.problem)(vector)
     proof = to_host(_certify(search.problem.objective, vector, whiten))
     return _verdict(search, vector, whiten, proof, tolerance * len(vector))
 
 
 def scales(problem: Problem, vector: Array) -> Array:
     """A rough standard deviation for each coordinate."""
-    return np.asarray(_whitening(problem.objective, vector, cast(problem.free)).scale)
+    return np.asarray(sketched(problem.objective, vector, cast(problem.free)).scale)
 
 
-def _verdict(search: Search, vector: Array, whiten: Preconditioner, proof: Certificate, nats: float) -> Outcome:
+def _verdict(search: Search, vector: Array, whiten: Whitening, proof: Certificate, nats: float) -> Outcome:
     problem, xp = search.problem, namespace(vector, proof)
     arrived = (proof.decrement >= 0) & (proof.decrement <= nats)
     fading = arrived & ~(proof.bend > 0.25) & (proof.decrement > epsilon())
     travelled = vector - problem.start
-    runaway = diagnosis.runs_away(lambda at: to_host(value(problem.objective, at)), vector, proof.value, travelled)
+    runaway = _has_run_away(problem, vector, proof)
     way, fading = abs(xp.where(runaway, travelled, proof.step)), fading | runaway
     heading = way > 0.1 * way.max()
     collapsed = diagnosis.has_collapsed(problem, proof.report, 0.0)
@@ -94,6 +114,11 @@ def _verdict(search: Search, vector: Array, whiten: Preconditioner, proof: Certi
     return Outcome(vector, lowest, proof.report, status, proof.decrement, None, None, np.zeros(0, bool), suspects, none)
 
 
+def _has_run_away(problem: Problem, vector: Array, proof: Certificate) -> Array:
+    travelled = vector - problem.start
+    return diagnosis.runs_away(lambda at: to_host(value(problem.objective, at)), vector, proof.value, travelled)
+
+
 def _has_flat_prior(search: Search) -> bool:
     problem = search.problem
     covered = [problem.with_prior and prior is not None for prior in problem.priors]
@@ -102,22 +127,26 @@ def _has_flat_prior(search: Search) -> bool:
     return any(slot.size and not has_prior and slot.path[0] not in exempt for slot, has_prior in slots)
 
 
-def _descend(search: Search, origin: Array, whiten: Preconditioner, nats: float, most: int) -> tuple[Array, Array]:
+def _descend(search: Search, origin: Array, whiten: Whitening, nats: float, most: int) -> tuple[Array, Array]:
     def leg(run: loop.Run, tolerance: Array, limit: Array) -> loop.Run:
         return _lbfgs_leg(search.problem.objective, origin, whiten, run, tolerance, limit)
 
-    zero = np.zeros(len(origin), origin.dtype)
+    zero = np.zeros(whiten.size, origin.dtype)
     state = search.complete(leg, loop.begin(zero, to_host(_lbfgs_start(zero))), 0.1 * nats, most).state
-    return origin + to_host(whiten)(state.best), state.stuck | (state.gap <= 0.1 * nats)
+    return to_host(_moved(origin, whiten, state.best)), state.stuck | (state.gap <= 0.1 * nats)
 
 
-_lbfgs_start = jax.jit(_LBFGS.init)
+def _lbfgs(window: int) -> optax.GradientTransformationExtraArgs:
+    return monitored(optax.lbfgs(memory_size=_MEMORY), window, nats_per_unit=1.0)
+
+
+_lbfgs_start = jax.jit(_lbfgs(1).init)
 value = jax.jit(value_at)
 
 
 @jax.jit
 def _lbfgs_leg(
-    objective: Objective, origin: Array, whiten: Preconditioner, run: loop.Run, tolerance: Array, limit: Array
+    objective: Objective, origin: Array, whiten: Whitening, run: loop.Run, tolerance: Array, limit: Array
 ) -> loop.Run:
     def value_of(step: Array) -> Array:
         return value_at(objective, origin + whiten(step))
@@ -126,39 +155,48 @@ def _lbfgs_leg(
         value, gradient = optax.value_and_grad_from_state(value_of)(step, state=state.inner)
         return gradient, {"value": value, "value_fn": value_of}
 
-    return loop.advance(_LBFGS, measured, run, tolerance, limit)
+    # Under a close whitening, a few steps that gain nothing are enough to call for the certificate.
+    return loop.advance(_lbfgs(3 if isinstance(whiten, Structured) else 10), measured, run, tolerance, limit)
 
 
 @jax.jit
-def _whitening(objective: Objective, vector: Array, free: Array) -> Preconditioner:
-    return sketch(jax.vmap(lambda v: objective.hessian_times(vector, v)), free, jax.random.key(0))
+def _moved(origin: Array, whiten: Whitening, step: Array) -> Array:
+    return origin + whiten(step)
 
 
-def _solve_whitened(
-    objective: Objective, vector: Array, whiten: Preconditioner, right: Array, tolerance: float
-) -> Array:
+def _damping(whiten: Whitening) -> float:
+    """A structured whitening stretches a flat direction so far that its rounding would pass for a slope."""
+    return epsilon() ** 0.6 * isinstance(whiten, Structured)
+
+
+def _solve_whitened(objective: Objective, vector: Array, whiten: Whitening, right: Array, tolerance: float) -> Array:
     def product(v: Array) -> Array:
-        return whiten.transpose(objective.hessian_times(vector, whiten(v)))
+        return whiten.transpose(objective.hessian_times(vector, whiten(v))) + _damping(whiten) * v
 
     return jax.scipy.sparse.linalg.cg(product, whiten.transpose(right), tol=tolerance, maxiter=_CONJUGATE_STEPS)[0]
 
 
 @jax.jit
-def _certify(objective: Objective, vector: Array, whiten: Preconditioner) -> Certificate:
+def _certify(objective: Objective, vector: Array, whiten: Whitening) -> Certificate:
     (value, (sums, log_prior)), gradient = objective.value_and_gradient(vector)
-    step = -whiten(_solve_whitened(objective, vector, whiten, gradient, 0.03))
+    whitened = _solve_whitened(objective, vector, whiten, gradient, 0.03)
+    step = -whiten(whitened)
     decrement = -0.5 * gradient @ step
-    bend = step @ objective.hessian_times(vector + 3 * step, step) / (2 * decrement)
+    ahead = step @ objective.hessian_times(vector + 3 * step, step) + _damping(whiten) * whitened @ whitened
+    bend = ahead / (2 * decrement)
     return Certificate(value, Report(sums, log_prior), step, decrement, jnp.where(decrement == 0, 1.0, bend))
 
 
 @jax.jit
-def _flat_coordinates(objective: Objective, vector: Array, whiten: Preconditioner) -> Array:
+def _flat_coordinates(objective: Objective, vector: Array, whiten: Whitening) -> Array:
     """Solving H s = H z recovers all of a random z but its part in the Hessian's null space."""
-    probe = jax.random.normal(jax.random.key(1), vector.shape, vector.dtype) * (whiten.scale > 0)
+    probe = jax.random.normal(jax.random.key(1), (whiten.size,), vector.dtype)
     right = objective.hessian_times(vector, whiten(probe))
     lost = probe - _solve_whitened(objective, vector, whiten, right, epsilon() ** 0.5)
     moved = whiten(lost) / jnp.where(whiten.scale > 0, whiten.scale, 1.0)
     curvature = whiten(lost) @ objective.hessian_times(vector, whiten(lost))
+    if isinstance(whiten, Structured):  # which stretches a flat direction vastly, unless it is a single coordinate
+        return whiten.dead | ((curvature < epsilon() * (moved @ moved)) & (abs(moved) > 0.01 * abs(moved).max()))
+    lost *= whiten.scale > 0
     is_flat = (moved @ moved > 1e-4) & (curvature < epsilon() ** 0.5 * (lost @ lost))
     return is_flat & (abs(moved) > 0.01 * abs(moved).max())

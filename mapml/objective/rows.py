@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 _ALIGNMENT = 64
 _COPY_BELOW_BYTES = 1 << 21
+_WIDE = 128  # features
 
 
 class Block(NamedTuple):
@@ -23,6 +24,14 @@ class Block(NamedTuple):
     features: Array | None
     y: Array
     weights: Array | None
+
+    def times(self, slopes: Array) -> Array:
+        """`features @ slopes`."""
+        assert self.features is not None
+        if slopes.ndim != 2 or len(slopes) < _WIDE:
+            return self.features @ slopes
+        # With the outputs first XLA is much quicker, here and in the gradient. The barriers keep that order.
+        return jax.lax.optimization_barrier(jax.lax.optimization_barrier(slopes.T) @ self.features.T).T
 
 
 @record
@@ -49,13 +58,18 @@ class Rows:
 
     def total(self, function: Callable[[Block], T]) -> T:
         """The sum of `function` over blocks that hold each row once. Every block has weights."""
+        return self.total_and_each(lambda block: (function(block), None))[0]
+
+    def total_and_each(self, function: Callable[[Block], tuple[T, Tree]]) -> tuple[T, Tree]:
+        """As `total` for the first result of `function`. Its second has an entry per row, and is kept for all."""
         if self.count == self.block:
             return function(self._finish(self._centred(self.columns), np.ones(self.count, bool)))
         spare = 0 if self.margins is None else len(self.margins.y)
         stride = self.block - spare
+        blocks = -(-(self.count - spare) // stride)
 
         @jax.jit  # so that it is traced once, for its shapes and for the loop
-        def of_block(index: Array) -> T:
+        def of_block(index: Array) -> tuple[T, Tree]:
             # The last block is moved back to fit, and gives no weight to the rows it shares.
             begin = spare // 2 + index * stride
             first = jnp.minimum(begin, self.count - spare // 2 - stride)
@@ -66,9 +80,28 @@ class Rows:
                 counted = jnp.concatenate([counted, jnp.full(spare, index == 0)])
             return function(self._finish(block, counted))
 
-        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_block, 0))
-        blocks = -(-(self.count - spare) // stride)
-        return jax.lax.fori_loop(0, blocks, lambda i, sums: jax.tree.map(jnp.add, sums, of_block(i)), zeros)
+        def add(sums: T, index: Array) -> tuple[T, Tree]:
+            more, each = of_block(index)
+            return jax.tree.map(jnp.add, sums, more), each
+
+        def in_order(stack: Array) -> Array:
+            shared, margins = blocks * stride + spare - self.count, stack[0, stride:]
+            whole = stack[:-1, :stride].reshape(-1, *stack.shape[2:])
+            return jnp.concatenate([margins[spare // 2 :], whole, stack[-1, shared:stride], margins[: spare // 2]])
+
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_block, jnp.zeros((), int))[0])
+        sums, stacks = jax.lax.scan(add, zeros, jnp.arange(blocks))
+        return sums, jax.tree.map(in_order, stacks)
+
+    def at(self, positions: Array) -> Block:
+        """The rows at `positions`."""
+        margin = 0 if self.margins is None else len(self.margins.y) // 2
+        inner = jnp.clip(positions, margin, self.count - margin - 1).astype(int)
+        block = jax.tree.map(lambda a: jax.vmap(lambda i: _read(a, i, 1)[0])(inner), self.columns, is_leaf=_is_window)
+        if self.margins is not None:
+            edge = take(jax.tree.map(jnp.asarray, self.margins), (positions + margin) % self.count % (2 * margin))
+            block = jax.tree.map(jax.vmap(jnp.where), jax.tree.map(lambda _: inner == positions, block), block, edge)
+        return self._finish(self._centred(block), np.ones(len(positions), bool))
 
     def _centred(self, block: Block) -> Block:
         return block if self.centre is None else block._replace(features=block.features - self.centre)

@@ -20,6 +20,10 @@ class Preconditioner(NamedTuple):
     axes: Array
     shrink: Array
 
+    @property
+    def size(self) -> int:
+        return len(self.scale)
+
     def __call__(self, step: Array) -> Array:
         return self.scale * self._deflate(step)
 
