@@ -115,6 +115,9 @@ def _conclude(search: Search, path: _Path) -> Outcome:
     else:
         with search.on(rest.softened()) as smooth:
             outcome = dense.finish(smooth, (vector, None), None)
+        # The rounded problem had a mode, so a way that seems level up to a kink does not lead to infinity.
+        is_ridge = (outcome.status == Status.NO_OPTIMUM) & ~outcome.suspects.any()
+        outcome = outcome._replace(status=choose(is_ridge, np.int32(Status.NOT_IDENTIFIED), outcome.status))
     unfinished = diagnosis.first_that_holds((search.exhausted, Status.MAX_STEPS), (True, Status.STALLED))
     falling = diagnosis.falls_to_bound(problem, path.latest.vector) & (pinned == 0) & ~path.done
     status = choose(path.done | (outcome.status == Status.NO_OPTIMUM), outcome.status, unfinished)

@@ -37,7 +37,8 @@ def describe(
                 "well, and this is a point inside it."
             ), False
         pinned = coordinate_names(problem, (outcome.pinned != 0) | outcome.held)
-        corner = "a kink of the prior or a bound" if problem.kinks.slots else "a bound"
+        is_bounded = any(problem.regions[slot].bounds for slot in problem.kinks.slots) or outcome.pinned.any()
+        corner = "the kink of the prior" + " or a bound" * bool(is_bounded) if problem.kinks.slots else "a bound"
         return f"Converged, with {listing(pinned)} on {corner}." if pinned else "Converged.", False
     if status == Status.EXACT_FIT:
         if diagnosis.spare_targets(problem, problem.free, outcome.weak) > 0:
@@ -120,8 +121,9 @@ def _no_optimum(problem: Problem, outcome: Outcome, undetermined: list[str], sus
             f"No optimum exists: the fit keeps improving as {listing(undetermined)} grows, because the noise has no "
             "heavy tails. Use likelihoods.gaussian(), or give it a value or a prior."
         )
+    names = listing(undetermined or suspects or ["parameters"])
     return (
-        f"No optimum exists: the fit keeps improving as {listing(undetermined or suspects)} run off to infinity, "
+        f"No optimum exists: the fit keeps improving as {names} run off to infinity, "
         "as when a column separates the classes or a group has no events. Give them a prior, such as "
         "dist.Normal(0, 1), and use fit_map."
     )

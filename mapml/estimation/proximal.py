@@ -131,7 +131,20 @@ def _step(problem: Problem, curvature: Curvature, point: _Point) -> _Step:
     move, target = solver.point - origin, point.vector.copy()
     target[chosen] = solver.point
     gain = slope @ (abs(origin - knot) - abs(solver.point - knot)) - move @ (local.slope + matrix @ move / 2)
-    return _Step(target, gain, is_complete, is_convex, chosen, solver, corners)
+    return _Step(_unshifted(problem, target, point.corners), gain, is_complete, is_convex, chosen, solver, corners)
+
+
+def _unshifted(problem: Problem, vector: np.ndarray, corners: Corners) -> np.ndarray:
+    """Softmax ignores a shift across classes, and so does a lasso whose signs balance. That is settled on a kink."""
+    if not (problem.is_linear and isinstance(problem.model.likelihood, Categorical)):
+        return vector
+    pieces, knots = problem.space.split(vector), problem.space.split(corners.knot)
+    for i in problem.kinks.slots:
+        if (values := pieces[i]) is not None and problem.regions[i].everywhere and problem.space.fixed[i] is None:
+            offsets = values - knots[i]
+            nearest = np.take_along_axis(offsets, abs(offsets).argmin(axis=-1, keepdims=True), axis=-1)
+            pieces[i] = np.where(nearest == 0, values, offsets - nearest + knots[i])
+    return problem.space.join(pieces)
 
 
 def _working_set(problem: Problem, point: _Point) -> tuple[np.ndarray, bool]:

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from mapml.data import prepare
-from mapml.errors import FitWarning, InputError
+from mapml.errors import FitWarning, InputError, listing
 from mapml.estimation.fitting import fit_map
 from mapml.estimation.modes import Options, find_mode
 from mapml.model import Model
 from mapml.objective.distributions import unwrapped
 from mapml.objective.parameters import gather
 from mapml.objective.problem import pose
+from mapml.posterior.evidence import best_prior_scale, is_structured
 from mapml.posterior.frame import at_mode
 from mapml.results.form import flatten
 from mapml.selection.members import crew
@@ -42,6 +43,7 @@ def tune_prior(
     key: Any = 0,
     dtype: Any = None,
     progress: bool | None = None,
+    **laplace_options: Any,
 ) -> Model:
     """The model, with the best scale for its prior on `name`.
 
@@ -50,6 +52,7 @@ def tune_prior(
             function with known Gaussian noise. Other parameters may have flat priors. "cv" maximises the held-out
             log density of the MAP fit, over `folds` as in `cross_validate`, and suits a lasso too.
         scales: the only ones to try. By default the search covers every scale that makes a difference.
+        laplace_options: for the evidence of a network, or of over 1,000 parameters: those of `fit_laplace`.
 
     A `FitWarning` says if the best scale is the smallest or largest tried, as when the data show no sign of `name`.
 
@@ -63,6 +66,14 @@ def tune_prior(
         raise InputError(f'by must be "evidence" or "cv", not {by!r}.')
     with_scale(model, name, 1.0)
     options = {"weights": weights, "key": key, "dtype": dtype}
+    if by == "evidence" and is_structured(model, x, y):
+        if scales is not None:
+            raise InputError("The evidence of a network or a large model is maximised directly; leave scales out.")
+        return best_prior_scale(model, x, y, name, progress=progress, **options, **laplace_options)
+    if laplace_options:
+        raise InputError(
+            f"{listing(laplace_options)} would go unused: only a large model's evidence takes more options."
+        )
     if by == "evidence":
         scores = _evidence(model, (x, y, weights), name, dtype, progress)
     else:
@@ -128,6 +139,7 @@ def _span(model: Model, x: Any, y: Any, name: str, options: dict[str, Any]) -> n
     own = float(np.exp(np.mean([np.log(scale).mean() for scale in scales_of(model.prior[name])])))
     centre = _centre(model, x, y, name)
     tried: dict[float, tuple[float, np.ndarray]] = {}
+    sound: set[float] = set()
 
     def is_end(scale: float, previous: float, way: int) -> bool:
         (likelihood, values), (old_likelihood, old_values) = tried[scale], tried[previous]
@@ -142,9 +154,10 @@ def _span(model: Model, x: Any, y: Any, name: str, options: dict[str, Any]) -> n
             path = fit_path(model, x, y, name, scales, std_errors=False, progress=False, **options)
             offsets = flatten({name: path.params[name]}, 1) - centre
             tried |= dict(zip(scales, zip(path.log_likelihood, offsets, strict=True), strict=True))
-            if is_end(scales[-1], scales[-2], way) or (way > 0 and not path.converged.any()):
+            sound.update(scales[path.converged])
+            if is_end(scales[-1], scales[-2], way) or (way > 0 and not path.converged[-2:].any()):
                 break
-    grid = np.array(sorted(tried))
+    grid = np.array([scale for scale in sorted(tried) if scale < 1.1 * _STRIDE * max(sound, default=own)])
     # Of each level stretch at an end, one scale is enough.
     low = next((i for i in range(len(grid) - 1) if not is_end(grid[i], grid[i + 1], -1)), 0)
     high = next((i for i in range(len(grid) - 1, 0, -1) if not is_end(grid[i], grid[i - 1], 1)), len(grid) - 1)

@@ -128,6 +128,17 @@ def test_a_lasso_beside_a_normal_prior_is_an_elastic_net():
     assert (few == 0).any() and (abs(slopes[:5][few == 0]) < 10).all()
 
 
+def test_sparse_softmax_is_no_fault_even_where_signs_balance():
+    random = np.random.default_rng(0)
+    x, labels = random.normal(size=(60, 2)), np.arange(60) % 4
+    x[:, 0] += labels
+    fit = fit_map(lasso(1, likelihoods.categorical()), x, labels)
+    peer = LogisticRegression(l1_ratio=1, solver="saga", tol=1e-12, max_iter=10**6).fit(x, labels)
+    expected = peer.predict_log_proba(x)[np.arange(60), labels].sum() - abs(peer.coef_).sum()
+    assert fit.status == Status.CONVERGED
+    assert_allclose(fit.log_likelihood - abs(fit.params["coef"]).sum(), expected)
+
+
 def test_any_function_and_under_jit():
     x, y, _ = sparse(1, columns=60)
     expected = Lasso(1 / 3, tol=1e-14, max_iter=10**6).fit(x, y).coef_
