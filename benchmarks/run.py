@@ -7,16 +7,18 @@ import json
 import os
 import re
 import sys
+from pathlib import Path
 from subprocess import check_output
 
-sys.path.append(os.path.join(os.path.dirname(__file__), "..", "examples"))  # for its loader of image sets
+HERE = Path(__file__).resolve().parent
+sys.path.append(str(HERE.parent / "examples"))  # for its loader of image sets
 
 # These pin OpenBLAS to an older processor's kernels, which would slow the peers. It reads them when it loads.
 for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
     os.environ.pop(variable, None)
 
-# Each has a list of WORKLOADS. A first call's process imports only its own, with that one's peers.
-SUITES = ["fits", "neighbors"]
+# The files that build a `Workload` list them in WORKLOADS. A first call's process imports only its own, and its peers.
+SUITES = sorted(p.stem for p in HERE.glob("*.py") if re.search(r"^from harness import.*Workload", p.read_text(), re.M))
 
 
 def main():

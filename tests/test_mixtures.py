@@ -8,8 +8,9 @@ from scipy.stats import multivariate_normal, norm
 from support import failing, reference
 
 import mapml
-from mapml import Status, functions
-from mapml.mixtures import gaussian_mixture
+from mapml import Prediction, Status, functions
+from mapml.likelihoods import gaussian_mixture
+from mapml.prediction.mixture import Mixture
 
 LINES = mapml.Model(functions.linear(), gaussian_mixture(2))
 CONSTANT = mapml.Model(lambda p, x: p["outputs"], gaussian_mixture(2), init={"outputs": np.zeros(5)})
@@ -80,9 +81,6 @@ def test_crossing_lines_are_told_apart_on_raw_units(seed):
 
 
 def test_a_posteriors_modes_do_not_depend_on_how_each_draw_numbers_them():
-    from mapml.prediction.mixture import Mixture
-    from mapml.prediction.predict import Prediction
-
     random = np.random.default_rng(0)
     draws = np.array([1.0, -5, 5, 0, -1]) + 0.1 * random.normal(size=(40, 5))
     swapped = np.where(random.random((40, 1)) < 0.5, draws, draws[:, [0, 2, 1, 4, 3]] * [-1, 1, 1, 1, 1])

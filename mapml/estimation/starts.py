@@ -117,8 +117,11 @@ def _regrouped(problem: Problem, attempt: Callable[[Array], Attempt], first: Att
     """A mixture has many modes, so short runs scout for a better one than the first start led to."""
     if first.outcome.value == np.inf or (first.outcome.status == Status.MAX_STEPS and first.steps < _SCOUTING_STEPS):
         return first
-    started_by_user = problem.model.init and not components.census(problem, problem.start).twins.any()
-    if started_by_user and first.outcome.status == Status.CONVERGED:
+    default = problem.space.encode(problem.params, problem.regions)
+    # A start chosen by the user, or taken from a like fit, says which mode is meant and how to number its components.
+    is_warm = not np.allclose(problem.start, np.where(problem.free, default, 0))
+    is_chosen = is_warm or (problem.model.init and not components.census(problem, problem.start).twins.any())
+    if is_chosen and first.outcome.status == Status.CONVERGED:
         return first
     few = problem if problem.sample is None else problem.on_sample()
 

@@ -95,12 +95,12 @@ class Manhattan(Screen):
             return features
         # Rounding the number of rows up to four binary digits lets like sizes share a compiled program.
         step = 1 << max(len(features).bit_length() - 4, 0)
-        return jax.device_put(_padded(features, step)), len(features)
+        return jax.device_put(_in_pieces(features, step)), len(features)
 
     def bounds(self, queries: np.ndarray, stored: Any) -> np.ndarray:
         if self.dtype != np.float32:
             return cdist(stored, self.features(queries), "cityblock")
-        sums = _absolute_differences(stored[0], _padded(self.features(queries), _LANES).T)
+        sums = _absolute_differences(stored[0], _in_pieces(self.features(queries), _LANES).swapaxes(1, 2))
         return np.asarray(sums)[: stored[1], : len(queries)]
 
     def allowed(self, queries: np.ndarray, distances: np.ndarray) -> np.ndarray:
@@ -109,22 +109,24 @@ class Manhattan(Screen):
         return reach + 2 * self._rounding * (reach + abs(self.centred(queries)).sum(axis=1)) + 1e-30
 
 
-def _padded(features: np.ndarray, step: int) -> np.ndarray:
-    return np.pad(features, [(0, -len(features) % step), (0, -features.shape[1] % _LANES)])
+def _in_pieces(features: np.ndarray, step: int) -> np.ndarray:
+    """(pieces, rows, features): zeros make up a multiple of `step` rows, and pieces of equal width."""
+    pieces = -(-features.shape[1] // _MOST_UNROLLED)
+    padded = np.pad(features, [(0, -len(features) % step), (0, -features.shape[1] % (4 * pieces))])
+    return padded.reshape(len(padded), pieces, -1).swapaxes(0, 1)
 
 
 @jax.jit
 def _absolute_differences(rows: jax.Array, queries: jax.Array) -> jax.Array:
-    """Unrolled, the features fuse into one loop that is vectorised over the queries."""
+    """Unrolled, the features of a piece fuse into one loop that is vectorised over the queries."""
 
-    def some(left: jax.Array, right: jax.Array) -> Any:
+    def of_piece(left: jax.Array, right: jax.Array) -> Any:
         return sum(abs(left[:, j, None] - right[None, j]) for j in range(len(right)))
 
-    if len(queries) <= _MOST_UNROLLED:
-        return some(rows, queries)
-    pieces = rows.reshape(len(rows), -1, _LANES).swapaxes(0, 1), queries.reshape(-1, _LANES, queries.shape[1])
-    zeros = jnp.zeros((len(rows), queries.shape[1]), rows.dtype)
-    return jax.lax.scan(lambda total, piece: (total + some(*piece), None), zeros, pieces)[0]
+    if len(rows) == 1:
+        return of_piece(rows[0], queries[0])
+    zeros = jnp.zeros((rows.shape[1], queries.shape[2]), rows.dtype)
+    return jax.lax.scan(lambda total, piece: (total + of_piece(*piece), None), zeros, (rows, queries))[0]
 
 
 def principal_axes(centred: np.ndarray, count: int) -> np.ndarray:
@@ -170,6 +172,8 @@ def ladder(train: np.ndarray, query_count: int, metric: str) -> Iterator[tuple[S
     elif len(train) * query_count * width > _WORTH_COMPILING:
         if size := min(_LANES * (width // 64), _MOST_UNROLLED):
             origin = centre * (train.itemsize > 1)  # sums of bytes are accurate without centring, which takes a pass
-            yield Manhattan(origin, unit, column_groups(whole.centred(few), size), np.float32), 0.15
+            groups = column_groups(centred := whole.centred(few), size)
+            if abs(centred @ groups).sum() > 0.6 * abs(centred).sum():
+                yield Manhattan(origin, unit, groups, np.float32), 0.15
         yield whole, 0.3
     yield dataclasses.replace(whole, dtype=np.float64), 1.0

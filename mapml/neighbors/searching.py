@@ -20,6 +20,7 @@ _SLAB_CELLS = 1 << 23  # training features held at once
 _SLAB_ROWS = 1 << 16
 _BOUNDS_PER_BLOCK = {"l1": 1 << 21, "l2": 1 << 23}
 _PAIRS_PER_BLOCK = 1 << 19
+_WORTH_THREADS = 1 << 22
 _TREE_UP_TO_COLUMNS = 8
 
 
@@ -105,6 +106,8 @@ def _by_screen(found: Shortlist, rows: np.ndarray, screen: Screen, most_share: f
         slab = rows[run]
         stored = screen.stored(_features(screen, found.train, slab))
         size = 1 << min(_BOUNDS_PER_BLOCK[found.metric] // len(slab), most_queries).bit_length() - 1
+        if len(slab) * len(askers) * screen.width < _WORTH_THREADS:
+            size = most_queries
         for_each([slice(i, i + size) for i in askers[::size]], functools.partial(sift, slab, stored))
         if too_loose.is_set():
             return None
