@@ -20,6 +20,7 @@ from mapml.status import Status
 
 _CONJUGATE_STEPS = 400
 _MEMORY = 20
+_SETTLED = 1e-8  # nats; from here, twenty Newton steps at once still leave the objective level
 
 
 class Certificate(NamedTuple):
@@ -36,24 +37,35 @@ def solve(search: Search, start: Array, tolerance: float | None) -> Outcome:
     allowed = (diagnosis.CERTIFIED if tolerance is None else tolerance) * len(start)
     # Without a prior a few rows may be separated, which shows only once all else has settled.
     target, finest = allowed * (1e-4 if _has_flat_prior(search) else 1), min(allowed, 1e5 * epsilon())
+    exacting = whitener.is_structured and _has_flat_prior(search)
+    if exacting:
+        target = min(target, max(_SETTLED, finest))
     if under_trace():
         vector, whiten = _traced_rounds(search, whitener, start, target)
-        return _verdict(search, vector, whiten, _certify(problem.objective, vector, whiten), allowed)
-    previous = np.inf
+        return _verdict(search, vector, whiten, _prove(search, vector, whiten), allowed)
+    previous, last_decrement, whiten = np.inf, np.inf, whitener(vector)
     while True:
-        whiten = whitener(vector)
-        vector, settled = _descend(search, vector, whiten, target, whitener.steps())
+        vector, settled = _descend(search, vector, whiten, allowed * 1e-4 if exacting else target, whitener.steps())
+        if exacting or not (settled or search.exhausted):  # Under a stale one, faded curvature would pass for none.
+            whiten = whitener(vector)
         if not (settled or search.exhausted):
             continue
-        if isinstance(whiten, Structured) and _has_flat_prior(search):
-            whiten = whitener(vector)  # or curvature that has since faded would pass for none
-        proof = to_host(_certify(problem.objective, vector, whiten))
+        proof = _prove(search, vector, whiten)
         steady = abs(proof.bend - 1) < 0.25
         if search.exhausted or not proof.value < previous - finest / 10:
             break
-        if proof.decrement <= target and (steady or target <= finest or _has_run_away(problem, vector, proof)):
+        if proof.decrement <= target and (steady or target <= finest):
             break
-        previous, target = proof.value, max(target / 100, finest) if proof.decrement <= target else target
+        if problem.is_linear and proof.decrement <= 1e-4 * allowed and _runaway(search, vector, whiten, proof).any():
+            break
+        if exacting and steady and last_decrement / 2 < proof.decrement <= allowed:
+            break  # It is only fitting the rounding in a redundant column.
+        previous, last_decrement = proof.value, proof.decrement
+        target = max(target / 100, finest) if proof.decrement <= target else target
+        if value(problem.objective, vector + proof.step) < proof.value:
+            vector = vector + proof.step
+        if not exacting:
+            whiten = whitener(vector)
     return _verdict(search, vector, whiten, proof, allowed)
 
 
@@ -77,8 +89,7 @@ def _traced_rounds(search: Search, whitener: Whitener, start: Array, nats: float
 def judge(search: Search, vector: Array, tolerance: float) -> Outcome:
     """The verdict on a point that some other optimiser found."""
     whiten = Whitener(search.problem)(vector)
-    proof = to_host(_certify(search.problem.objective, vector, whiten))
-    return _verdict(search, vector, whiten, proof, tolerance * len(vector))
+    return _verdict(search, vector, whiten, _prove(search, vector, whiten), tolerance * len(vector))
 
 
 def scales(problem: Problem, vector: Array) -> Array:
@@ -90,15 +101,18 @@ def _verdict(search: Search, vector: Array, whiten: Whitening, proof: Certificat
     problem, xp = search.problem, namespace(vector, proof)
     arrived = (proof.decrement >= 0) & (proof.decrement <= nats)
     fading = arrived & ~(proof.bend > 0.25) & (proof.decrement > epsilon())
-    travelled = vector - problem.start
-    runaway = _has_run_away(problem, vector, proof)
-    way, fading = abs(xp.where(runaway, travelled, proof.step)), fading | runaway
+    runaway = _runaway(search, vector, whiten, proof)
+    way, fading = abs(xp.where(runaway.any(), runaway, proof.step)), fading | runaway.any()
     heading = way > 0.1 * way.max()
     collapsed = diagnosis.has_collapsed(problem, proof.report, 0.0)
     falling = diagnosis.falls_to_bound(problem, vector) & ~arrived
     flat = xp.zeros(len(vector), bool)
     if _has_flat_prior(search) and may_hold((arrived | collapsed) & ~fading):
         flat = to_host(_flat_coordinates(problem.objective, vector, whiten)) & problem.free
+        if isinstance(whiten, Structured) and not under_trace() and flat.any() and not collapsed:
+            # What is flat for a linear function is so everywhere. If it was not at the start, it has run off.
+            fading = not _flat_coordinates(problem.objective, problem.start, Whitener(problem)(problem.start)).any()
+            heading = flat
     no_rows_spare = diagnosis.only_interpolates(problem, problem.free, np.zeros(0, bool))
     status = diagnosis.first_that_holds(
         (collapsed & (no_rows_spare | ~diagnosis.residuals_vanish(proof.report)), Status.NO_OPTIMUM),
@@ -114,9 +128,25 @@ def _verdict(search: Search, vector: Array, whiten: Whitening, proof: Certificat
     return Outcome(vector, lowest, proof.report, status, proof.decrement, None, None, np.zeros(0, bool), suspects, none)
 
 
-def _has_run_away(problem: Problem, vector: Array, proof: Certificate) -> Array:
-    travelled = vector - problem.start
-    return diagnosis.runs_away(lambda at: to_host(value(problem.objective, at)), vector, proof.value, travelled)
+def _prove(search: Search, vector: Array, whiten: Whitening) -> Certificate:
+    # A separated direction holds almost none of the slope, so only a close solution gives its part of the step.
+    is_close = isinstance(whiten, Structured) and _has_flat_prior(search)
+    return to_host(_certify(search.problem.objective, vector, whiten, cast(epsilon() ** 0.45 if is_close else 0.03)))
+
+
+def _runaway(search: Search, vector: Array, whiten: Whitening, proof: Certificate) -> Array:
+    """A way along which the objective never rises again, or zeros."""
+    problem, xp = search.problem, namespace(vector, proof)
+    ways = [vector - problem.start]
+    if isinstance(whiten, Structured) and _has_flat_prior(search):
+        # Each Newton step adds about one logit to separated rows, until rounding leaves its sign to chance.
+        ways += [20 * proof.step, -20 * proof.step]
+
+    def along(way: Array) -> Array:
+        return diagnosis.runs_away(lambda at: to_host(value(problem.objective, at)), vector, proof.value, way)
+
+    found = jax.lax.map(along, xp.stack(ways)) if under_trace() else np.array([along(way) for way in ways])
+    return xp.where(found.any(), xp.stack(ways)[found.argmax()], 0)
 
 
 def _has_flat_prior(search: Search) -> bool:
@@ -169,7 +199,7 @@ def _damping(whiten: Whitening) -> float:
     return epsilon() ** 0.6 * isinstance(whiten, Structured)
 
 
-def _solve_whitened(objective: Objective, vector: Array, whiten: Whitening, right: Array, tolerance: float) -> Array:
+def _solve_whitened(objective: Objective, vector: Array, whiten: Whitening, right: Array, tolerance: Array) -> Array:
     def product(v: Array) -> Array:
         return whiten.transpose(objective.hessian_times(vector, whiten(v))) + _damping(whiten) * v
 
@@ -177,9 +207,9 @@ def _solve_whitened(objective: Objective, vector: Array, whiten: Whitening, righ
 
 
 @jax.jit
-def _certify(objective: Objective, vector: Array, whiten: Whitening) -> Certificate:
+def _certify(objective: Objective, vector: Array, whiten: Whitening, tolerance: Array) -> Certificate:
     (value, (sums, log_prior)), gradient = objective.value_and_gradient(vector)
-    whitened = _solve_whitened(objective, vector, whiten, gradient, 0.03)
+    whitened = _solve_whitened(objective, vector, whiten, gradient, tolerance)
     step = -whiten(whitened)
     decrement = -0.5 * gradient @ step
     ahead = step @ objective.hessian_times(vector + 3 * step, step) + _damping(whiten) * whitened @ whitened

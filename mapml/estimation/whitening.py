@@ -58,14 +58,14 @@ class Whitener:
     """Whitens one problem again and again, with more care each time: a fit that needs many rounds is a hard one."""
 
     def __init__(self, problem: Problem) -> None:
-        self._problem, self._rounds, self._is_structured = problem, 0, _is_structured(problem)
+        self._problem, self._rounds, self.is_structured = problem, 0, _is_structured(problem)
         # Float32 factors take half the time, and serve until they blur some direction, as they may without a prior.
         self._dtype = np.dtype(np.float32) if problem.with_prior and not under_trace() else working_dtype()
 
     def __call__(self, vector: Array) -> Whitening:
         objective, free = self._problem.objective, cast(self._problem.free)
         self._rounds += 1
-        if not self._is_structured:
+        if not self.is_structured:
             return sketched(objective, vector, free)
         with one_blas_thread():
             whiten, is_blunt = _structured(objective, vector, free, np.int32(self._draws()), self._dtype)
@@ -76,15 +76,15 @@ class Whitener:
 
     def steps(self) -> int:
         """How many steps to take under the latest whitening: about as many as cost what it did."""
-        if not self._is_structured:
+        if not self.is_structured:
             return 10 * 3 ** min(self._rounds, 16)
         objective = self._problem.objective
         (outputs, width), rows = table.shape(objective.space), objective.rows.count
         gram = min(rows, self._draws())
         work = gram + 15 * width if _is_shared(objective) else blocks.count(objective) * (gram + width)
         # A pass with few outputs waits on memory, where a Gram matrix runs at full speed.
-        passes = work * width / ((rows + width) * (60 + 2 * outputs))
-        return int(np.clip(passes, 8 + 2 * self._rounds, 50 + 2 * self._rounds))
+        passes = work * width * self._dtype.itemsize / 4 / ((rows + width) * (60 + 2 * outputs))
+        return int(np.clip(passes, 8 + 2 * self._rounds, 50 + 5 * self._rounds))
 
     def _draws(self) -> int:
         per_feature = min(_ROWS_PER_FEATURE * self._rounds, _MOST_ROWS_PER_FEATURE)
@@ -100,6 +100,8 @@ def _is_structured(problem: Problem) -> bool:
     space = problem.space
     if not problem.objective.by_gram or space.design is None or space.design.unmix is not None or space.moving:
         return False
+    if not problem.with_prior and problem.objective.rows.count < table.shape(space)[1]:
+        return False  # No answer is unique, and a full whitening would favour one that leans on the noise.
     if _is_shared(problem.objective) and may_hold(~problem.free):  # held coordinates need a block of their own
         return False
     return table.shape(space)[1] ** 2 <= _MOST_CELLS and all(problem.regions[i].everywhere for i in table.slots(space))
@@ -117,15 +119,18 @@ def _structured(objective: Objective, vector: Array, free: Array, draws: Array, 
     weights_of = functools.partial(blocks.row_weights, objective, vector, members)
 
     def totals(block: Block) -> tuple[Array, Array]:
-        weights = jax.lax.optimization_barrier(weights_of(block).T)
+        weights = jax.lax.optimization_barrier(jnp.vstack([weights_of(block).T, jnp.asarray(block.weights)]))
         return weights @ table.features(space, block) ** 2, weights.sum(axis=1)
 
-    data, amounts = objective.rows.total(totals)
+    sums, amounts = objective.rows.total(totals)
+    data, squares, amounts = sums[:-1], sums[-1], amounts[:-1]
     correlation, prior = blocks.prior_curvature(objective, vector)
     diagonal = _diagonal(objective, vector, data[: len(prior)] + prior)
     movable = table.from_step(space, free * (2 + np.cos(np.arange(len(free))))) != 0  # no contrast cancels these
+    dead = data[: len(prior)] + prior == 0
     if members is not None:
         prior = members @ prior
+        dead = members[:-1].T @ (data + prior <= 2 * blocks.least_weight() * squares)[:-1] > 0
         is_group = np.arange(len(members))[:, None] >= len(movable)
         movable = (members @ ~movable == 0) & ~(is_group & (data + prior == 0))
 
@@ -160,9 +165,8 @@ def _structured(objective: Objective, vector: Array, free: Array, draws: Array, 
         each = *by_row(lambda weights: weights, scale), scale, prior
         roots, is_blunt = jax.lax.map(lambda one: inverse_root(jnp.add(*matrices(*one))), each)
         factors = Factors(scale, roots, jnp.ones_like(scale))
-    return Structured(
-        space, factors, members, free * inverse_sqrt(diagonal), free * (diagonal == 0) > 0
-    ), is_blunt.any()
+    dead = free * table.by_coordinate(space, dead.astype(free.dtype)) > 0
+    return Structured(space, factors, members, free * inverse_sqrt(diagonal), dead), is_blunt.any()
 
 
 def _diagonal(objective: Objective, vector: Array, in_table: Array) -> Array:

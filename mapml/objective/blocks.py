@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mapml.arrays import Array
+from mapml.arrays import Array, epsilon
 from mapml.likelihoods import Categorical, OneOutputPerTarget
 from mapml.objective import table
 from mapml.objective.density import Objective
@@ -52,13 +52,19 @@ def groups(objective: Objective, vector: Array) -> Array | None:
     return jnp.vstack([eye, jax.lax.scan(merge, (eye, links), length=len(eye) - 1)[1]])
 
 
+def least_weight() -> float:
+    """Of a row under a softmax, whose derivatives drown in rounding once a probability is this near to one."""
+    return epsilon() ** 0.75
+
+
 def row_weights(objective: Objective, vector: Array, members: Array | None, block: Block) -> Array:
     """The size of the curvature of each row's loss in each direction."""
     decoded = objective.space.decode(vector)
     outputs = objective.outputs(decoded, block)
     if members is not None:
         probs = jax.nn.softmax(outputs)
-        return (probs @ members.T) * (probs @ (1 - members.T)) * jnp.asarray(block.weights)[:, None]
+        floor = least_weight() * ~members.all(axis=1)
+        return ((probs @ members.T) * (probs @ (1 - members.T)) + floor) * jnp.asarray(block.weights)[:, None]
     change = jax.linearize(jax.grad(lambda at: objective.loss(decoded.params, at, block)[0]), outputs)[1]
 
     def along(direction: Array) -> Array:

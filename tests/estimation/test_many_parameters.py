@@ -7,9 +7,9 @@ import pytest
 import scipy.linalg
 import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
-from support import LOGISTIC, reference
+from support import LOGISTIC, failing, reference
 
-from mapml import Model, Status, fit_map, functions, likelihoods, predict
+from mapml import Model, Status, fit_map, fit_ml, functions, likelihoods, predict
 from mapml.arrays import precision
 from mapml.objective.rows import Block, lay_out
 from mapml.solvers.factors import inverse_root, kronecker_root
@@ -33,8 +33,10 @@ def pictures(seed):
 
 def nats_from_the_mode(params, x, y, sd):
     """Newton's decrement, from the full Hessian."""
-    table = np.column_stack([x.reshape(len(x), -1), np.ones(len(x))])
-    weights, precisions = np.vstack([params["coef"], params["intercept"]]), np.append(np.full(PIXELS, sd**-2), 0)
+    centre = x.mean(axis=0).ravel()
+    table = np.column_stack([x.reshape(len(x), -1) - centre, np.ones(len(x))])
+    weights = np.vstack([params["coef"], params["intercept"] + centre @ params["coef"]])
+    precisions = np.append(np.full(PIXELS, sd**-2), 0)
     probs = scipy.special.softmax(table @ weights, axis=1)
     gradient = (table.T @ (probs - np.eye(CLASSES)[y]) + precisions[:, None] * weights).T.ravel()
     spread = (probs[:, :, None] * table[:, None]).reshape(len(x), -1)
@@ -57,6 +59,20 @@ def test_softmax_under_jit():
     fit = jax.jit(lambda x, y: fit_map(softmax(0.03), x, y))(x, y)
     assert fit.status == Status.CONVERGED
     assert nats_from_the_mode(jax.tree.map(np.float64, fit.params), x, y, 0.03) < 5e-5 * CLASSES * PIXELS
+
+
+def test_softmax_without_a_prior_tells_a_mode_from_a_flat_or_a_separated_direction():
+    random = np.random.default_rng(0)
+    x, y = 1000 + random.normal(size=(5000, PIXELS)), random.integers(CLASSES, size=5000)
+    fit = fit_ml(softmax(1), x, y)
+    assert fit.status == Status.CONVERGED
+    assert nats_from_the_mode(fit.params, x, y, np.inf) < 1e-6
+    for redundant in (7, x[:, 1] + x[:, 2]):
+        x[:, 0] = redundant
+        assert failing(fit_ml, Status.NOT_IDENTIFIED, "determine coef", softmax(1), x, y).steps < 100
+    for marked, share, blend in [(y == 3, 0.01, 0), (y != 3, 0.02, 1), (y == 3, 1, 1)]:
+        x[:, 0] = blend * x[:, 1] + marked * (random.random(5000) < share)
+        assert failing(fit_ml, Status.NO_OPTIMUM, "prior", softmax(1), x, y).steps < 100
 
 
 def test_airplanes_against_automobiles():
