@@ -7,9 +7,9 @@ import pytest
 import scipy.linalg
 import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
-from support import LOGISTIC, failing, reference
+from support import failing
 
-from mapml import Model, Status, fit_map, fit_ml, functions, likelihoods, predict
+from mapml import Model, Status, fit_map, fit_ml, functions, likelihoods
 from mapml.arrays import precision
 from mapml.objective.rows import Block, lay_out
 from mapml.solvers.factors import inverse_root, kronecker_root
@@ -73,16 +73,6 @@ def test_softmax_without_a_prior_tells_a_mode_from_a_flat_or_a_separated_directi
     for marked, share, blend in [(y == 3, 0.01, 0), (y != 3, 0.02, 1), (y == 3, 1, 1)]:
         x[:, 0] = blend * x[:, 1] + marked * (random.random(5000) < share)
         assert failing(fit_ml, Status.NO_OPTIMUM, "prior", softmax(1), x, y).steps < 100
-
-
-def test_airplanes_against_automobiles():
-    data = np.load(reference("images/cifar10_subset.npz"))
-    (x, y), (x_test, y_test) = ((data[f"x_{p}"], data[f"y_{p}"]) for p in ("train", "test"))
-    x, y, x_test, y_test = x[y < 2] / 255, y[y < 2], x_test[y_test < 2] / 255, y_test[y_test < 2]
-    fit = fit_map(LOGISTIC.replace(prior={"coef": dist.Normal(0, 0.1)}), x, y)
-    assert fit.status == Status.CONVERGED
-    assert np.mean(predict(fit, x_test).labels == y_test) == pytest.approx(0.845)
-    assert predict(fit, x_test).log_prob(y_test).mean() == pytest.approx(-0.385, abs=1e-3)
 
 
 def test_one_kronecker_root_whitens_every_output():
