@@ -10,28 +10,31 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from mapml.arrays import Array, Params, as_key, cast, host_random, to_host, under_trace
+from mapml.arrays import Array, Params, as_key, cast, choose, host_random, to_host, under_trace
 from mapml.errors import InputError
 from mapml.estimation.given import as_pieces, as_tree
 from mapml.estimation.search import Outcome
 from mapml.estimation.starts import Attempt
 from mapml.estimation.training import outcome_at
-from mapml.objective.batches import Batches
+from mapml.objective.batches import batch_at, in_batches_of, into_batches
 from mapml.objective.density import Objective
+from mapml.objective.layout import widest_row
 from mapml.objective.problem import Problem
-from mapml.objective.rows import Block
+from mapml.objective.programs import equations
 from mapml.objective.scaling import Scaling
 from mapml.status import Status
 
 BATCH_SIZE = 128
 _LEAST_EPOCHS = 10
 _LEAST_STEPS = 2000
+_WORK_PER_LEG, _MOST_STEPS_PER_LEG = 1e10, 64
 _PEAK_RATE = 0.06  # in the units of `Scaling`: 0.002 for a layer with 784 standardised inputs
 _WARM_UP = 0.05  # of the steps
 _ADAM = optax.scale_by_adam(b2=0.99, eps=1e-10)
 
 
 class Budget(NamedTuple):
+    rows: int
     batch_size: int
     epochs: int
     steps_per_epoch: int
@@ -55,7 +58,7 @@ def budget_for(rows: int, batch_size: int | None, epochs: int | None, max_steps:
     size = min(batch_size or BATCH_SIZE, rows)
     per_epoch = -(-rows // size)
     epochs = epochs or max(_LEAST_EPOCHS, -(-_LEAST_STEPS // per_epoch))
-    return Budget(size, epochs, per_epoch, min(epochs * per_epoch, max_steps or epochs * per_epoch))
+    return Budget(rows, size, epochs, per_epoch, min(epochs * per_epoch, max_steps or epochs * per_epoch))
 
 
 def train(
@@ -73,11 +76,11 @@ def train(
             "batch_size and epochs split the rows, but this model's may depend on each other. If row i of the outputs "
             "depends on row i of x alone, pass Model(..., rowwise=True). The likelihood must keep rows apart too."
         )
-    batches, space = Batches(problem, budget.batch_size), problem.space
+    objective, space = in_batches_of(problem, budget.batch_size), problem.space
     params, weights = as_tree(space, space.split(start)), problem.data.weights
     count = len(problem.data.y) if weights is None else weights.sum()
     plan = cast(Plan(None if optimizer else scaling, count, budget.steps_per_epoch, budget.steps))
-    leg = functools.partial(_leg, optimizer or _ADAM, *jax.device_put((batches.objective, plan)))
+    leg = functools.partial(_leg, optimizer or _ADAM, *jax.device_put((objective, plan)))
     state = State(params, _start(optimizer or _ADAM, params), np.int32(0))
 
     def ended(state: State, status: Status) -> Outcome:
@@ -85,17 +88,16 @@ def train(
 
     status = Status.EPOCHS_DONE if budget.steps == budget.epochs * budget.steps_per_epoch else Status.MAX_STEPS
     if under_trace():
-        return Attempt(ended(_traced(leg, state, batches, budget, key), status), np.int32(budget.steps), None)
-    before, losses, waiting = state, [], np.zeros(0)
-    for positions in _legs(batches, budget, host_random(key).spawn(1)[0]):
-        blocks = batches.stacked(np.resize(positions, (batches.per_leg, budget.batch_size)))  # while the last leg runs
-        if not np.isfinite(waiting).all():
-            break
-        before, (state, waiting) = state, leg(state, blocks, np.int32(len(positions)))
-        losses.append(waiting)
+        return Attempt(ended(_traced(leg, state, budget, key), status), np.int32(budget.steps), None)
+    before, losses, length = state, [], _steps_per_leg(problem, budget)
+    for positions in _legs(budget, length, host_random(key).spawn(1)[0]):
+        before, (state, values) = state, leg(state, np.resize(positions, (length, budget.batch_size)), len(positions))
+        losses.append(np.asarray(values))
         advance(len(positions))
+        if not np.isfinite(losses[-1]).all():
+            break
     outcome = ended(state, status)
-    if not (np.isfinite(waiting).all() and np.isfinite(outcome.value)):
+    if not (np.isfinite(losses[-1]).all() and np.isfinite(outcome.value)):
         state, outcome = before, ended(before, Status.STALLED)
     values = np.concatenate(losses)[: int(state.step)].astype(float) * count
     epochs = np.arange(len(values)) // budget.steps_per_epoch
@@ -116,19 +118,29 @@ def describe(attempt: Attempt, own_optimizer: bool) -> tuple[str, bool]:
     return f"Trained for {len(attempt.history)} epochs. Minibatches end near a mode but do not certify one.", False
 
 
-def _legs(batches: Batches, budget: Budget, random: np.random.Generator) -> Iterator[np.ndarray]:
-    """The rows of each step, a few steps at a time."""
-    epochs = (batches.epoch(random.permutation(batches.count)) for _ in range(budget.epochs))
+def _steps_per_leg(problem: Problem, budget: Budget) -> int:
+    """Few enough that Ctrl-C and the progress bar get a turn."""
+    function = problem.parts.function
+    steps = () if function is None else equations(function.program.traced)
+    if any(eqn.primitive.name == "conv_general_dilated" for eqn in steps):
+        return 1  # Inside a compiled loop, XLA takes the gradient of a convolution on a CPU ten times slower.
+    work = budget.batch_size * (problem.space.size + 100 * widest_row(problem.model, function, problem.parts.x))
+    return int(np.clip(_WORK_PER_LEG / work, 1, _MOST_STEPS_PER_LEG))
+
+
+def _legs(budget: Budget, length: int, random: np.random.Generator) -> Iterator[np.ndarray]:
+    """The rows of each step, `length` steps at a time."""
+    epochs = (into_batches(random.permutation(budget.rows), budget.batch_size) for _ in range(budget.epochs))
     steps = itertools.islice(itertools.chain.from_iterable(epochs), budget.steps)
-    while positions := list(itertools.islice(steps, batches.per_leg)):
+    while positions := list(itertools.islice(steps, length)):
         yield np.stack(positions)
 
 
-def _traced(leg: Callable[..., Any], state: State, batches: Batches, budget: Budget, key: Any) -> State:
+def _traced(leg: Callable[..., Any], state: State, budget: Budget, key: Any) -> State:
     def epoch(index: Array, state: State) -> State:
-        order = jax.random.permutation(jax.random.fold_in(as_key(key), index), batches.count)
+        order = jax.random.permutation(jax.random.fold_in(as_key(key), index), budget.rows)
         steps = jnp.clip(budget.steps - state.step, 0, budget.steps_per_epoch)
-        return leg(state, batches.stacked(batches.epoch(order)), steps)[0]
+        return choose(steps > 0, leg(state, into_batches(order, budget.batch_size), steps)[0], state)
 
     return jax.lax.fori_loop(0, budget.epochs, epoch, state)
 
@@ -140,9 +152,9 @@ def _start(optimizer: optax.GradientTransformation, params: Params) -> Any:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _leg(
-    optimizer: optax.GradientTransformation, objective: Objective, plan: Plan, state: State, blocks: Block, steps: Array
+    optimizer: optax.GradientTransformation, objective: Objective, plan: Plan, state: State, rows: Array, steps: Array
 ) -> tuple[State, Array]:
-    """A step on each of the first `steps` blocks, and the loss before each."""
+    """A step on each of the first `steps` lines of `rows`, and the loss before each."""
     space, update = objective.space, optax.with_extra_args_support(optimizer).update
 
     def through(linear_map: Callable[..., Any], tree: Params) -> Params:
@@ -150,7 +162,7 @@ def _leg(
 
     def step(index: Array, carried: tuple[State, Array]) -> tuple[State, Array]:
         (params, inner, done), losses = carried
-        block = jax.tree.map(lambda stack: stack[index], blocks)
+        block = batch_at(objective, rows[index])
 
         def per_row(params: Params) -> Array:
             decoded = space.from_pieces(as_pieces(space, params))
@@ -165,8 +177,8 @@ def _leg(
             moves = through(plan.scaling, optax.tree.scale(-_rate((done + 0.5) / plan.steps), moves))
         return State(optax.apply_updates(params, moves), inner, done + 1), losses.at[index].set(loss)
 
-    carried = state, jnp.zeros(len(blocks.y))
-    return step(0, carried) if len(blocks.y) == 1 else jax.lax.fori_loop(0, steps, step, carried)
+    carried = state, jnp.zeros(len(rows))
+    return step(0, carried) if len(rows) == 1 else jax.lax.fori_loop(0, steps, step, carried)
 
 
 def _rate(progress: Array) -> Array:

@@ -55,7 +55,7 @@ def arrange(parts: Parts, space: Space, data: Data, table: Array | None) -> Layo
     return _in_blocks(parts, space, data, table, cast(centre))
 
 
-def as_stored(x: Tree, specs: Tree) -> Tree:
+def _as_stored(x: Tree, specs: Tree) -> Tree:
     """`x` for a callable traced at `specs`. Large arrays of narrow numbers, such as pixels, are widened as it reads."""
 
     def stored(column: Array, wanted: Any) -> Array:
@@ -77,7 +77,7 @@ def widest_row(model: Model, function: Traced | None, x: Tree) -> int:
 
 def _in_blocks(parts: Parts, space: Space, data: Data, table: Array | None, centre: Array | None) -> Layout:
     count, space = len(data.y), cast(space)
-    columns = Block(None if parts.x is None else as_stored(data.x, parts.x), table, *cast((data.y, data.weights)))
+    columns = Block(None if parts.x is None else _as_stored(data.x, parts.x), table, *cast((data.y, data.weights)))
     cells = _cells_per_row(parts, space, table)
     block = max(64, min(_MOST_ROWS_PER_BLOCK, 1 << int(math.log2(max(_CELLS_PER_BLOCK / cells, 1)))))
     is_small = count <= max(block, min(_CELLS_PER_BLOCK / cells, linear.POLISH_UP_TO_ROWS))

@@ -91,6 +91,8 @@ def working_precision(model: Model, data: Data, in_batches: bool = False) -> Any
     is_module = in_batches and starts and all(getattr(leaf, "dtype", None) == np.float32 for leaf in starts)
     if is_traced(data) or not (is_module or networks_in(model)):
         return None
+    if max(column.size for column in jax.tree.leaves(data)) >= 2**31:
+        return None  # In single precision JAX counts positions in 32 bits too.
     rows = _some_rows(data)
     for table in jax.tree.leaves((rows.x, rows.y)):
         centre, spread = _moments(table.reshape(len(table), -1))

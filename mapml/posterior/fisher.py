@@ -17,20 +17,22 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
+from mapml import likelihoods
 from mapml.arrays import Array, as_key, cast, to_host
 from mapml.errors import InputError
-from mapml.objective.batches import Batches
+from mapml.objective.batches import batch_at, in_batches_of, into_batches
 from mapml.objective.density import Objective
 from mapml.objective.distributions import row_log_densities, sample_like, unwrapped
 from mapml.objective.layout import widest_row
 from mapml.objective.problem import Problem
-from mapml.objective.rows import Block
 
 MOST_SIDE = 5000  # of a factor; a longer one is kept diagonal
 _FEWEST_PROBES, _MOST_PROBES = 256, 1 << 16
+_ENOUGH_PROBES, _ENOUGH_PER_ROW = 4096, 8
 _PROBES_PER_SIDE = 4
 _WORK = 2e10  # multiplications that more probes than the fewest may take
 _CELLS_AT_ONCE = 1 << 22
+_BY_ONE_SIGN = (likelihoods.Gaussian, likelihoods.Bernoulli, likelihoods.Poisson)
 _FLAT = 1e-6  # the share of the data's curvature that stands in for a flat prior's, when choosing units
 
 
@@ -90,31 +92,34 @@ class _Probes:
         work = sum(side**2 * other for side, other in sides) + 3 * problem.space.size + 300 * widest
         needed = max([_FEWEST_PROBES, *(_PROBES_PER_SIDE * side / other for side, other in sides)])
         self._shuffled = problem.parts.is_rowwise()
-        wanted = max(needed, min(_WORK / (work + (not self._shuffled) * rows * (size + widest)), _MOST_PROBES))
-        # With one column in every group, single rows make the sums exact for the commonest likelihoods.
-        is_single = all(group.shape[1] == 1 for group in groups)
-        batch = rows if not self._shuffled else 1 if is_single else math.ceil(rows / wanted)
-        self._batches, per_pass = Batches(problem, batch), -(-rows // batch)
+        work += (not self._shuffled) * rows * (size + widest)
+        wanted = max(needed, min(_WORK / work, _MOST_PROBES, _ENOUGH_PROBES + _ENOUGH_PER_ROW * rows))
+        is_single = self._shuffled and all(group.shape[1] == 1 for group in groups)
+        batch = 1 if is_single else math.ceil(rows / wanted) if self._shuffled else rows
+        self._rows, self._batch, per_pass = rows, batch, -(-rows // batch)
         self._passes = max(round(wanted / per_pass), math.ceil(needed / per_pass))
-        self._at_once = int(np.clip(_CELLS_AT_ONCE / max(size, 4 * batch * widest), 1, 1024))
-        self._key, self._advance, self.objective = as_key(key), advance, jax.device_put(self._batches.objective)
+        if is_single and type(problem.model.likelihood) in _BY_ONE_SIGN and problem.data.y.ndim == 1:
+            self._passes = 1  # A single row's random sign squares away, so the sums are exact.
+        self._at_once = int(
+            np.clip(_CELLS_AT_ONCE / max(size, 4 * batch * widest), 1, min(1024, per_pass * self._passes))
+        )
+        self._key, self._advance, self.objective = as_key(key), advance, jax.device_put(in_batches_of(problem, batch))
 
     def total(self, add: Callable[..., Any]) -> Any:
-        """The sums that `add(sums, blocks, key)` builds, for one pass."""
+        """The sums that `add(sums, positions, key)` builds, for one pass."""
         sums = None
         for positions in self._positions():
             self._key, key = jax.random.split(self._key)
-            blocks = self._batches.stacked(positions)
             if sums is None:
-                sums = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), jax.eval_shape(add, None, blocks, key))
-            sums = add(jax.block_until_ready(sums), blocks, key)
+                sums = jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), jax.eval_shape(add, None, positions, key))
+            sums = add(jax.block_until_ready(sums), positions, key)
             self._advance(int((positions >= 0).sum()))
         return jax.tree.map(lambda total: total.astype(float) / self._passes, to_host(sums))
 
     def _positions(self) -> Iterator[np.ndarray]:
-        random, count = np.random.default_rng(0), self._batches.count
+        random, count = np.random.default_rng(0), self._rows
         orders = (random.permutation(count) if self._shuffled else np.arange(count) for _ in range(self._passes))
-        lines = itertools.chain.from_iterable(map(self._batches.epoch, orders))
+        lines = itertools.chain.from_iterable(into_batches(order, self._batch) for order in orders)
         while some := list(itertools.islice(lines, self._at_once)):
             yield np.pad(np.stack(some), [(0, self._at_once - len(some)), (0, 0)], constant_values=-1)
 
@@ -132,29 +137,33 @@ def _basis(group: Group, prior: Array, by_rows: Array, by_columns: Array) -> Bas
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=3)
 def _add_factors(
-    groups: tuple[Group, ...], objective: Objective, pieces: list[Any], sums: Any, blocks: Block, key: Array
+    groups: tuple[Group, ...], objective: Objective, pieces: list[Any], sums: Any, positions: Array, key: Array
 ) -> Any:
     def factor(stack: Array) -> Array:
         table = stack.reshape(-1, stack.shape[-1])
         return table.T @ table if 1 < table.shape[1] <= MOST_SIDE else (table**2).sum(axis=0)
 
-    found = [(factor(g.swapaxes(1, 2)), factor(g)) for g in _gradients(groups, objective, pieces, blocks, key)]
+    found = [(factor(g.swapaxes(1, 2)), factor(g)) for g in _gradients(groups, objective, pieces, positions, key)]
     return found if sums is None else jax.tree.map(jnp.add, sums, found)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=4)
 def _add_squares(
-    groups: tuple[Group, ...], objective: Objective, pieces: Any, bases: Any, sums: Any, blocks: Block, key: Array
+    groups: tuple[Group, ...], objective: Objective, pieces: Any, bases: Any, sums: Any, positions: Array, key: Array
 ) -> Any:
-    pairs = zip(bases, _gradients(groups, objective, pieces, blocks, key), strict=True)
+    pairs = zip(bases, _gradients(groups, objective, pieces, positions, key), strict=True)
     found = [(basis.coordinates(stack) ** 2).sum(axis=0) for basis, stack in pairs]
     return found if sums is None else jax.tree.map(jnp.add, sums, found)
 
 
-def _gradients(groups: tuple[Group, ...], objective: Objective, pieces: Any, blocks: Block, key: Array) -> list[Array]:
-    """For each group, a random gradient of each block."""
+def _gradients(
+    groups: tuple[Group, ...], objective: Objective, pieces: Any, positions: Array, key: Array
+) -> list[Array]:
+    """For each group, a random gradient of each line of rows."""
 
-    def of_block(block: Block, key: Array) -> list[Array]:
+    def of_block(line: Array, key: Array) -> list[Array]:
+        block = batch_at(objective, line)
+
         def score(pieces: list[Any]) -> Array:
             decoded = objective.space.from_pieces(pieces)
             distribution = objective.likelihood(decoded.params, objective.outputs(decoded, block), block.x)
@@ -165,7 +174,7 @@ def _gradients(groups: tuple[Group, ...], objective: Objective, pieces: Any, blo
         gradient = (jax.jacfwd if forward else jax.grad)(score)(pieces)
         return [group.matrix(gradient, jnp) for group in groups]
 
-    return jax.vmap(of_block)(blocks, jax.random.split(key, len(blocks.y)))
+    return jax.vmap(of_block)(positions, jax.random.split(key, len(positions)))
 
 
 def _random_score(distribution: Any, key: Array, shape: tuple[int, ...]) -> Array:

@@ -7,12 +7,12 @@ from mapml.arrays import Array, cast
 from mapml.errors import listing
 from mapml.estimation.modes import Options, find_mode
 from mapml.networks import networks_in
-from mapml.objective.batches import Batches
+from mapml.objective.batches import batch_at, in_batches_of
 from mapml.objective.density import Objective
 from mapml.objective.distributions import row_log_densities
 from mapml.objective.layout import DENSE_UP_TO
 from mapml.objective.problem import Problem
-from mapml.objective.rows import Block, spread_sample
+from mapml.objective.rows import spread_sample
 from mapml.objective.scaling import Scales
 from mapml.posterior.frame import Frame
 from mapml.posterior.launch import Launch
@@ -57,14 +57,16 @@ def impropriety(problem: Problem) -> str | None:
 def row_scores(problem: Problem, vectors: Array) -> np.ndarray:
     """By chain and draw, the log density of some rows, which no symmetry of the network changes."""
     count = len(problem.data.y)
-    batches = Batches(problem, min(count, _ROWS_TO_JUDGE) if problem.parts.is_rowwise() else count)
-    block = batches.stacked(spread_sample(count, batches.size))
-    scores = np.stack([_scores(batches.objective, block, chain) for chain in cast(vectors)])
+    rows = spread_sample(count, _ROWS_TO_JUDGE if problem.parts.is_rowwise() else count)
+    objective = in_batches_of(problem, len(rows))
+    scores = np.stack([_scores(objective, rows, chain) for chain in cast(vectors)])
     return scores.reshape(*vectors.shape[:2], -1)[..., :_ROWS_TO_JUDGE]
 
 
 @jax.jit
-def _scores(objective: Objective, block: Block, vectors: Array) -> Array:
+def _scores(objective: Objective, rows: Array, vectors: Array) -> Array:
+    block = batch_at(objective, rows)
+
     def of_draw(vector: Array) -> Array:
         decoded = objective.space.decode(vector)
         distribution = objective.likelihood(decoded.params, objective.outputs(decoded, block), block.x)
