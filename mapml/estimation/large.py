@@ -8,7 +8,7 @@ import numpy as np
 import optax
 
 from mapml.arrays import Array, cast, epsilon, may_hold, namespace, to_host, under_trace
-from mapml.estimation import diagnosis
+from mapml.estimation import diagnosis, separation
 from mapml.estimation.search import Outcome, Search
 from mapml.estimation.whitening import Structured, Whitener, Whitening, sketched
 from mapml.objective.curvature import Report
@@ -20,6 +20,7 @@ from mapml.status import Status
 
 _CONJUGATE_STEPS = 400
 _MEMORY = 20
+_PATIENCE = 80  # steps, after which a fit that provably has no end is given up
 _SETTLED = 1e-8  # nats; from here, twenty Newton steps at once still leave the objective level
 
 
@@ -46,6 +47,8 @@ def solve(search: Search, start: Array, tolerance: float | None) -> Outcome:
     previous, last_decrement, whiten = np.inf, np.inf, whitener(vector)
     while True:
         vector, settled = _descend(search, vector, whiten, allowed * 1e-4 if exacting else target, whitener.steps())
+        if exacting and not settled and search.steps >= _PATIENCE and (loose := separation.unopposed(problem)).any():
+            return _abandoned(problem, vector, loose)
         if exacting or not (settled or search.exhausted):  # Under a stale one, faded curvature would pass for none.
             whiten = whitener(vector)
         if not (settled or search.exhausted):
@@ -128,6 +131,12 @@ def _verdict(search: Search, vector: Array, whiten: Whitening, proof: Certificat
     return Outcome(vector, lowest, proof.report, status, proof.decrement, None, None, np.zeros(0, bool), suspects, none)
 
 
+def _abandoned(problem: Problem, vector: Array, suspects: Array) -> Outcome:
+    lowest, report = to_host(_evaluate(problem.objective, vector))
+    status, none = np.int32(Status.NO_OPTIMUM), np.zeros(len(vector), int)
+    return Outcome(vector, lowest, Report(*report), status, cast(np.inf), None, None, np.zeros(0, bool), suspects, none)
+
+
 def _prove(search: Search, vector: Array, whiten: Whitening) -> Certificate:
     # A separated direction holds almost none of the slope, so only a close solution gives its part of the step.
     is_close = isinstance(whiten, Structured) and _has_flat_prior(search)
@@ -171,6 +180,7 @@ def _lbfgs(window: int) -> optax.GradientTransformationExtraArgs:
 
 
 _lbfgs_start = jax.jit(_lbfgs(1).init)
+_evaluate = jax.jit(Objective.__call__)
 value = jax.jit(value_at)
 
 

@@ -40,7 +40,7 @@ def inverse_root(matrix: Array) -> tuple[Array, Array]:
 
     least = jnp.asarray(jnp.finfo(matrix.dtype).eps ** 0.75 / 30, matrix.dtype)
     lower, ridge = jax.lax.while_loop(unfactorised, factorise, (eye * jnp.nan, least))
-    root = jnp.where(jnp.isfinite(lower[-1, -1]), jax.scipy.linalg.solve_triangular(lower, eye, lower=True), eye)
+    root = jnp.where(jnp.isfinite(lower[-1, -1]), _inverse(lower), eye)
 
     def amplify(_: int, probe: Array) -> Array:
         return ridge * (root @ (probe / jnp.linalg.norm(probe))) @ root
@@ -60,3 +60,13 @@ def kronecker_root(data: Array, prior: Array, multiples: Array) -> tuple[Array, 
     shares = jnp.clip(shares, 0, 1)
     curvature = multiples[:, None] * (1 - shares) + shares
     return axes.T @ root, jax.lax.rsqrt(jnp.maximum(curvature, 100 * jnp.finfo(data.dtype).eps)), is_blunt
+
+
+def _inverse(lower: Array) -> Array:
+    """Of a triangular matrix, by halves: one solve against the identity would spend most of its time on zeros."""
+    half = len(lower) // 2
+    first, second = (
+        jax.scipy.linalg.solve_triangular(part, jnp.eye(len(part), dtype=part.dtype), lower=True)
+        for part in (lower[:half, :half], lower[half:, half:])
+    )
+    return jnp.block([[first, jnp.zeros_like(lower[:half, half:])], [-second @ lower[half:, :half] @ first, second]])

@@ -7,10 +7,13 @@ import pytest
 import scipy.linalg
 import scipy.special
 from numpy.testing import assert_allclose, assert_array_equal
-from support import failing
+from support import LOGISTIC, failing
 
 from mapml import Model, Status, fit_map, fit_ml, functions, likelihoods
 from mapml.arrays import precision
+from mapml.data import prepare
+from mapml.estimation.separation import unopposed
+from mapml.objective.problem import pose
 from mapml.objective.rows import Block, lay_out
 from mapml.solvers.factors import inverse_root, kronecker_root
 
@@ -73,6 +76,14 @@ def test_softmax_without_a_prior_tells_a_mode_from_a_flat_or_a_separated_directi
     for marked, share, blend in [(y == 3, 0.01, 0), (y != 3, 0.02, 1), (y == 3, 1, 1)]:
         x[:, 0] = blend * x[:, 1] + marked * (random.random(5000) < share)
         assert failing(fit_ml, Status.NO_OPTIMUM, "prior", softmax(1), x, y).steps < 100
+
+
+def test_a_pixel_that_a_class_never_uses_proves_that_no_optimum_exists():
+    x, y = np.array([[0, 5, 1], [0, 5, 3], [2, 5, 2], [0, 5, 0]], np.uint8), np.array([0, 0, 1, 1])
+    with precision():
+        found = [unopposed(pose(*prepare(LOGISTIC, x, labels), with_prior=False)) for labels in (y, [0, 1, 0, 1])]
+        assert not unopposed(pose(*prepare(LOGISTIC, x, y), with_prior=True)).any()
+    assert_array_equal(found, [[True, False, False, False]] * 2)
 
 
 def test_one_kronecker_root_whitens_every_output():
