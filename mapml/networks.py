@@ -18,16 +18,19 @@ MAX_PARAMETERS = 100_000_000
 _CELLS_AT_ONCE = 1 << 24  # in the widest layer; more rows than that pass through in blocks
 _SIDE = 3
 
+# These are kept by name, since JAX's own functions cannot all be pickled.
+_ACTIVATIONS = ("celu", "elu", "gelu", "leaky_relu", "relu", "selu", "sigmoid", "silu", "softplus", "tanh")
+
 Shape = tuple[int, ...]
+Activation = str | Callable[[Array], Array]
 
 
-def mlp(
-    hidden: Any, activation: Callable[[Array], Array] = jnp.tanh, columns: Any = None, outputs: int | None = None
-) -> "Perceptron":
+def mlp(hidden: Any, activation: Activation = "tanh", columns: Any = None, outputs: int | None = None) -> "Perceptron":
     """Dense layers of the `hidden` widths, then a linear one. Rows of any shape are flattened.
 
-    Layer i is `activation(h @ kernels[i] + biases[i])`. `columns` is as in `linear`. `outputs` is needed only by a
-    custom likelihood that takes another number of outputs than `y` has columns.
+    Layer i is `activation(h @ kernels[i] + biases[i])`. `activation` is a function, or its name in `jax.nn`.
+    `columns` is as in `linear`. `outputs` is needed only by a custom likelihood that takes another number of
+    outputs than `y` has columns.
 
     >>> network = mlp([64, 32], activation=jax.nn.silu)
     """
@@ -36,9 +39,7 @@ def mlp(
     )
 
 
-def convnet(
-    channels: Any, hidden: Any = 128, activation: Callable[[Array], Array] = jax.nn.relu, outputs: int | None = None
-) -> "ConvNet":
+def convnet(channels: Any, hidden: Any = 128, activation: Activation = "relu", outputs: int | None = None) -> "ConvNet":
     """For pictures shaped (rows, height, width) or (rows, height, width, colours).
 
     Each of `channels` is a 3x3 convolution, a 2x2 maximum, the bias and the activation. Dense layers of the
@@ -56,7 +57,7 @@ class Network(ReadyFunction):
 
     intercept: bool = static()
     hidden: Shape = static()
-    activation: Callable[[Array], Array] = static()
+    activation: Activation = static()
     output_shape: Shape | None = static()
 
     def inputs(self, x: Tree) -> Array:
@@ -92,7 +93,8 @@ class Network(ReadyFunction):
         return max([width, *self.hidden, *(math.prod(row_shape[:-1]) * shape[-1] for shape in front[:1])])
 
     def activate(self, values: Array) -> Array:
-        return jax.vmap(self.activation)(values)  # so that no activation can couple the rows
+        function = getattr(jax.nn, self.activation) if isinstance(self.activation, str) else self.activation
+        return jax.vmap(function)(values)  # so that no activation can couple the rows
 
     def init(self, x: Tree, baseline: Array) -> Params:
         """All zeros but the last bias; `objective.scaling` draws the start around these."""
@@ -204,9 +206,12 @@ def _widths(name: str, given: Any, least: int) -> Shape:
     return tuple(map(int, widths))
 
 
-def _checked(activation: Any) -> Callable[[Array], Array]:
+def _checked(activation: Any) -> Activation:
+    for name in _ACTIVATIONS:
+        if activation is getattr(jax.nn, name) or (isinstance(activation, str) and activation == name):
+            return name
     if not callable(activation):
-        raise InputError(f"activation must be a JAX function, such as jax.nn.relu or jnp.tanh, not {activation!r}.")
+        raise InputError(f"activation must be a JAX function or one of {', '.join(_ACTIVATIONS)}, not {activation!r}.")
     return activation
 
 

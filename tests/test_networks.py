@@ -1,5 +1,7 @@
 """Ready networks, against the same arithmetic in NumPy."""
 
+import pickle
+
 import jax
 import numpy as np
 import numpyro.distributions as dist
@@ -50,7 +52,7 @@ def test_a_small_network_reaches_a_mode_in_the_users_units(fit):
     assert fit.params["kernels"][0].dtype == np.float32
     assert_allclose(-fit.log_likelihood - fit.log_prior, cost(vector), atol=1e-3)
     assert cost(vector) - scipy.optimize.minimize(cost, vector).fun < 1e-3
-    assert_allclose(predict(fit, NEW).mean, by_hand(vector, NEW)[0], atol=1e-6)
+    assert_allclose(predict(pickle.loads(pickle.dumps(fit)), NEW).mean, by_hand(vector, NEW)[0], atol=1e-6)
 
 
 @pytest.mark.parametrize(("curvature", "varying"), [("dense", list(range(7))), ("last_layer", [2, 5, 6])])
@@ -127,7 +129,7 @@ def test_a_convnet_is_convolutions_and_pooling():
     [
         (lambda: mlp([]), "at least one layer"),
         (lambda: mlp([8, 0]), "Each of hidden"),
-        (lambda: mlp(8, "relu"), "activation must be a JAX function"),
+        (lambda: mlp(8, "rlu"), "activation must be a JAX function"),
         (lambda: fit_map(SMALL.replace(function=mlp([20_000, 20_000])), X, Y), "the limit is"),
         (lambda: fit_map(SMALL.replace(function=mlp(2, outputs=3)), X, Y), "Leave outputs out"),
         (lambda: fit_map(SMALL.replace(function=convnet(4)), np.ones((40, 784)), Y), "must be reshaped"),

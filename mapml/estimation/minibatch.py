@@ -30,6 +30,7 @@ _LEAST_STEPS = 2000
 _WORK_PER_LEG, _MOST_STEPS_PER_LEG = 1e10, 64
 _PEAK_RATE = 0.06  # in the units of `Scaling`: 0.002 for a layer with 784 standardised inputs
 _WARM_UP = 0.05  # of the steps
+_EASING = 0.4
 _ADAM = optax.scale_by_adam(b2=0.99, eps=1e-10)
 
 
@@ -43,6 +44,7 @@ class Budget(NamedTuple):
 
 class Plan(NamedTuple):
     scaling: Scaling | None  # None under the user's own optimiser
+    easing: Array | None  # the share of the steps over which the prior comes in
     count: Array  # of rows, by weight
     steps_per_epoch: Array
     steps: Array
@@ -79,7 +81,9 @@ def train(
     objective, space = in_batches_of(problem, budget.batch_size), problem.space
     params, weights = as_tree(space, space.split(start)), problem.data.weights
     count = len(problem.data.y) if weights is None else weights.sum()
-    plan = cast(Plan(None if optimizer else scaling, count, budget.steps_per_epoch, budget.steps))
+    # From a start that explains nothing, the whole prior can hold the fit at a mode that calls it all noise.
+    easing = _EASING if problem.noise.may_collapse and problem.objective.priors and not optimizer else None
+    plan = cast(Plan(None if optimizer else scaling, easing, count, budget.steps_per_epoch, budget.steps))
     leg = functools.partial(_leg, optimizer or _ADAM, *jax.device_put((objective, plan)))
     state = State(params, _start(optimizer or _ADAM, params), np.int32(0))
 
@@ -164,17 +168,22 @@ def _leg(
         (params, inner, done), losses = carried
         block = batch_at(objective, rows[index])
 
-        def per_row(params: Params) -> Array:
-            decoded = space.from_pieces(as_pieces(space, params))
-            loss = objective.loss(decoded.params, objective.outputs(decoded, block), block)[0]
-            return (plan.steps_per_epoch * loss - objective.log_prior(decoded)) / plan.count
+        progress = (done + 0.5) / plan.steps
 
-        loss, gradient = jax.value_and_grad(per_row)(params)
+        def per_row(params: Params) -> tuple[Array, Array]:
+            """What to descend, and the objective."""
+            decoded = space.from_pieces(as_pieces(space, params))
+            loss = plan.steps_per_epoch * objective.loss(decoded.params, objective.outputs(decoded, block), block)[0]
+            log_prior = objective.log_prior(decoded)
+            share = 1.0 if plan.easing is None else jnp.minimum(progress / plan.easing, 1) ** 2
+            return (loss - share * log_prior) / plan.count, (loss - log_prior) / plan.count
+
+        gradient, loss = jax.grad(per_row, has_aux=True)(params)
         if plan.scaling is None:
-            moves, inner = update(gradient, inner, params, value=loss, grad=gradient, value_fn=per_row)
+            moves, inner = update(gradient, inner, params, value=loss, grad=gradient, value_fn=lambda p: per_row(p)[1])
         else:
             moves, inner = update(through(plan.scaling.transpose, gradient), inner)
-            moves = through(plan.scaling, optax.tree.scale(-_rate((done + 0.5) / plan.steps), moves))
+            moves = through(plan.scaling, optax.tree.scale(-_rate(progress), moves))
         return State(optax.apply_updates(params, moves), inner, done + 1), losses.at[index].set(loss)
 
     carried = state, jnp.zeros(len(rows))

@@ -1,5 +1,6 @@
 """A network's mode, on all rows at once. Its symmetries leave flat directions, so they are not looked for."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -25,6 +26,7 @@ from mapml.status import Status
 
 _WINDOW = 100
 _LEAST_CURVATURE = 1.0  # along a flat direction, steps stay the size of a natural unit
+_MOSTLY_NOISE, _LITTLE_NOISE = 0.4, 0.1  # scales, as shares of the first one, which is the spread of y
 _KINK_WIDTH = 0.01  # nats
 _LBFGS = monitored(optax.lbfgs(memory_size=20), window=_WINDOW, nats_per_unit=1.0)
 
@@ -50,22 +52,44 @@ def solve(
     if optimizer is not None:
         vector = given.descend(optimizer, search, start, tolerance)
         gain = _descend(Search(problem, 2 * _WINDOW), axes, vector, nats)[1]
-    elif problem.has_corners:
+        return _judged(search, vector, gain <= nats)
+    if problem.has_corners:
         return _at_corners(search, axes, start, tolerance)
-    else:
-        # A Hessian costs about two steps for each parameter, so rounds are no shorter than that.
-        most = search.limit if axes.mix is None else max(2 * _WINDOW + 1, 2 * size)
-        vector, gain = _descend(search, axes, start, nats / 10, most)
-        while not (under_trace() or search.exhausted or _is_runaway(problem, _measured(problem.objective, vector)[1])):
-            axes = axes if axes.mix is None else _whitened(problem, axes, vector)
-            vector, gain = _descend(search, axes, vector, nats / 10, most)
-            if not gain > nats:
-                break
-    outcome = outcome_at(problem, vector, Status.CONVERGED)
+    outcome = _in_rounds(search, axes, start, nats)
+    is_scale = [slot.path[0] in problem.noise.names - {"df"} for slot in problem.space.slots]
+    scales = problem.space.join(is_scale) & (problem.edges == 1)
+    if under_trace() or search.exhausted or not (problem.objective.priors and scales.any()):
+        return outcome
+    if (outcome.vector - start)[scales].max() < np.log(_MOSTLY_NOISE):
+        return outcome
+    # From a start that explains nothing, a prior can hold the fit at a mode that calls it all noise.
+    units = [unit * (not held) for unit, held in zip(scaling.units, is_scale, strict=True)]
+    quiet = Axes(cast(dataclasses.replace(scaling, units=units)), axes.mix)
+    near = _descend(search, quiet, cast(start + scales * np.log(_LITTLE_NOISE)), nats, 3 * _WINDOW)[0]
+    rival = _in_rounds(search, axes, near, nats)
+    return rival if rival.status <= outcome.status and diagnosis.improves(rival, outcome) else outcome
+
+
+def _in_rounds(search: Search, axes: Axes, start: Array, nats: float) -> Outcome:
+    problem = search.problem
+    # A Hessian costs about two steps for each parameter, so rounds are no shorter than that.
+    most = search.limit if axes.mix is None else max(2 * _WINDOW + 1, 2 * len(start))
+    vector, gain = _descend(search, axes, start, nats / 10, most)
+    while not (under_trace() or search.exhausted or _is_runaway(problem, _measured(problem.objective, vector)[1])):
+        axes = axes if axes.mix is None else _whitened(problem, axes, vector)
+        vector, gain = _descend(search, axes, vector, nats / 10, most)
+        if not gain > nats:
+            break
+    # A last round that the budget cut short proves nothing by gaining little.
+    return _judged(search, vector, search.steps < search.limit)
+
+
+def _judged(search: Search, vector: Array, settled: Array) -> Outcome:
+    outcome, unsettled = outcome_at(search.problem, vector, Status.CONVERGED), namespace(settled).logical_not(settled)
     status = diagnosis.first_that_holds(
-        (_is_runaway(problem, outcome.report), Status.NO_OPTIMUM),
-        (search.exhausted & ~(gain <= nats), Status.MAX_STEPS),
-        (~(gain <= nats) & (optimizer is not None), Status.STALLED),
+        (_is_runaway(search.problem, outcome.report), Status.NO_OPTIMUM),
+        (unsettled & search.exhausted, Status.MAX_STEPS),
+        (unsettled, Status.STALLED),
     )
     return outcome._replace(status=status)
 

@@ -130,7 +130,7 @@ class Scales:
         networks = networks_in(self._model)
         for layer in self._layers:
             if (network := networks.get(layer.kernel[:-2])) is not None:
-                gain = 1.0 if network.activation in (jnp.tanh, jax.nn.tanh) else math.sqrt(2)
+                gain = 1.0 if network.activation == "tanh" else math.sqrt(2)
                 sizes[layer.kernel] = _LAST_LAYER_START if layer.is_last else gain
                 sizes[layer.bias] = 0.0 if layer.is_last else 1 / math.sqrt(self._fan_in(layer)) / _PLAIN_UNIT
         noise = _normal(key, [leaf.start.shape for leaf in leaves])
