@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-from mapml import functions, likelihoods, metrics, neighbors
+from mapml import functions, likelihoods, metrics, neighbors, vision
 from mapml.densities import init_params, log_likelihood, log_posterior, log_prior, simulate
 from mapml.errors import FitWarning, InputError
 from mapml.estimation.fitting import fit_map, fit_ml
@@ -51,6 +51,7 @@ __all__ = [
     "sample_posterior",
     "simulate",
     "tune_prior",
+    "vision",
 ]
 
 

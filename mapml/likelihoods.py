@@ -74,6 +74,7 @@ class LocationScale(OneOutputPerTarget):
     """Noise of one scale per output, centred on the outputs."""
 
     sigma: Array | None
+    pooled: bool = static(default=False, kw_only=True)  # all outputs share one scale instead
 
     def scale(self, params: Params) -> Array:
         return params["sigma"] if self.sigma is None else self.sigma
@@ -93,7 +94,8 @@ class LocationScale(OneOutputPerTarget):
         return ("sigma",) if self.sigma is None else ()
 
     def init(self, y: Array, weights: Array | None) -> Params:
-        return {"sigma": _spread(y, weights)} if self.sigma is None else {}
+        spread = _spread(y, weights)
+        return {"sigma": spread.mean() if self.pooled else spread} if self.sigma is None else {}
 
 
 @record
@@ -120,7 +122,9 @@ class StudentT(LocationScale):
         return super().parameter_names() + (("df",) if self.df is None else ())
 
     def init(self, y: Array, weights: Array | None) -> Params:
-        return super().init(y, weights) | ({"df": np.full(y.shape[1:], 4.0)} if self.df is None else {})
+        return super().init(y, weights) | (
+            {"df": np.full(() if self.pooled else y.shape[1:], 4.0)} if self.df is None else {}
+        )
 
 
 @record

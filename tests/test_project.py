@@ -17,6 +17,7 @@ LAYERS = [
         "mixtures",
         "likelihoods",
         "networks",
+        "groups",
         "functions",
         "objective",
         "solvers",
@@ -25,7 +26,7 @@ LAYERS = [
         "prediction",
         "posterior",
     ],
-    *["neighbors", "selection", "plots"],
+    *["neighbors", "selection", "vision", "plots"],
 ]
 EXAMPLES = {
     "choose_degree_and_scale": r"\n[23] \(best\)",

@@ -22,6 +22,7 @@ def assemble(
     fit = Fit(
         params=found.params,
         covariance=errors.covariance if errors is not None and std_errors else None,
+        variances=errors.variances if errors is not None and std_errors else None,
         log_likelihood=outcome.report.sums.wall / 4 - outcome.value - found.log_prior,
         log_prior=found.log_prior,
         steps=steps,

@@ -14,13 +14,15 @@ import numpy as np
 from mapml.arrays import Array, cast, epsilon, to_host
 from mapml.estimation import dense, diagnosis
 from mapml.estimation.components import is_mixture
-from mapml.estimation.search import MOST_LOG_STEP, Outcome, blank_report
+from mapml.estimation.search import MOST_LOG_STEP, Outcome, blank_report, objective_at
 from mapml.networks import networks_in
-from mapml.objective.curvature import Order, Request, measure
+from mapml.objective.curvature import Order, Report, Request, measure
 from mapml.objective.density import Objective
 from mapml.objective.problem import Problem, resolution_of
+from mapml.objective.rows import take
 from mapml.solvers import loop
-from mapml.solvers.plain_newton import Point, examine, plain_newton
+from mapml.solvers.matrices import Dense
+from mapml.solvers.plain_newton import examine, initial_state, plain_newton
 
 _MOST_PARAMETERS = 32
 _CELLS_AT_ONCE = 1 << 16
@@ -37,10 +39,18 @@ class _Stage(NamedTuple):
 
 class _Plan(NamedTuple):
     stages: tuple[_Stage, ...]
-    last_order: Order  # of the curvature that the errors come from
+    last_order: Order | None  # of the curvature that the errors come from
     logs: tuple[int, ...]  # coordinates that are the logs of the noise's scales
     bounded: tuple[bool, ...]
     is_linear: bool
+
+
+class End(NamedTuple):
+    vector: Array
+    value: Array
+    report: Report
+    has_arrived: Array
+    axes: Array | None = None
 
 
 class Lockstep:
@@ -57,14 +67,27 @@ class Lockstep:
         needs_random_starts = networks_in(problem.model) or is_mixture(problem)
         return is_small and not (problem.has_corners or needs_random_starts)
 
-    def solve(self, starts: Array, varied: dict[str, Array], prior_weight: float = 1.0) -> tuple[Outcome, Array]:
-        """Outcomes and step counts for up to `size` members. `varied` holds their `y` or their `weights`."""
+    def solve(
+        self, starts: Array, varied: dict[str, Any], prior_weight: float = 1.0, is_near: bool = False
+    ) -> tuple[Outcome, Array]:
+        """Outcomes and step counts for up to `size` members. `varied` holds their own `x`, `y` or `weights`.
+
+        With `is_near`, the starts have been steered already.
+        """
+        plan = self._plan._replace(stages=self._plan.stages[-1:]) if is_near else self._plan
+        end, steps = self._run(plan, starts, varied, prior_weight, _MOST_STEPS)
+        is_sound = end.has_arrived & ~diagnosis.has_collapsed(self.problem, end.report, 0.0)
+        return Outcome.of_batch(end.vector, end.value, end.report, is_sound, end.axes), steps
+
+    def steer(self, starts: Array, varied: dict[str, Any], most: int) -> tuple[End, Array]:
+        """A few steps towards each mode, so that members that arrive early need not wait for the rest."""
+        return self._run(self._plan._replace(stages=self._plan.stages[:-1], last_order=None), starts, varied, 1.0, most)
+
+    def _run(self, plan: _Plan, starts: Array, varied: dict[str, Any], prior_weight: float, most: int) -> Any:
         count = len(starts)
-        members = jax.tree.map(lambda a: a if count == self.size else a[np.arange(self.size) % count], (starts, varied))
-        found = to_host(_solve(self._plan, self._objective, *cast((*members, prior_weight))))
-        point, is_sharp, steps = jax.tree.map(lambda a: a[:count], found)
-        is_sound = is_sharp & ~diagnosis.has_collapsed(self.problem, point.report, 0.0)
-        return Outcome.of_batch(point.params, point.value, point.report, is_sound, point.inverse), steps
+        members = (starts, varied) if count == self.size else take((starts, varied), np.arange(self.size) % count)
+        found = _solve(plan, self._objective, *cast((*members, prior_weight)), np.int32(most))
+        return take(to_host(found), slice(count))
 
 
 def _cells(problem: Problem) -> int:
@@ -89,8 +112,10 @@ def _plan(problem: Problem) -> _Plan:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _solve(plan: _Plan, objective: Objective, starts: Array, varied: dict[str, Array], prior_weight: Array) -> Any:
-    return jax.vmap(lambda start, own: _member(plan, _with_rows(objective, own), start, prior_weight))(starts, varied)
+def _solve(plan: _Plan, objective: Objective, starts: Array, varied: Any, prior_weight: Array, most: Array) -> Any:
+    return jax.vmap(lambda start, own: _member(plan, _with_rows(objective, own), start, prior_weight, most))(
+        starts, varied
+    )
 
 
 def _with_rows(objective: Objective, own: dict[str, Array]) -> Objective:
@@ -100,37 +125,39 @@ def _with_rows(objective: Objective, own: dict[str, Array]) -> Objective:
     return dataclasses.replace(objective, rows=rows, resolution=resolution)
 
 
-def _member(plan: _Plan, objective: Objective, vector: Array, prior_weight: Array) -> tuple[Point, Array, Array]:
-    """The mode, with its axes in place of the inverse; whether it is certain; and the steps taken."""
-
+def _member(plan: _Plan, objective: Objective, vector: Array, prior_weight: Array, most: Array) -> tuple[End, Array]:
     def measured(stage: _Stage, at: Array, state: Any = None) -> tuple[Array, dict[str, Any]]:
         request = Request(np.int32(stage.order), np.bool_(stage.profile), prior_weight)
         gradient, extras = measure(objective, moved_to(at, stage), eye[stage.moved, :], request)
-        return gradient, {name: extras[name] for name in ("value", "curvature", "unit", "report")}
+        return gradient, {name: extras[name] for name in ("value", "unit", "report")} | {
+            "curvature": Dense(extras["curvature"])
+        }
 
     def moved_to(at: Array, stage: _Stage) -> Array:
         return vector.at[np.array(stage.moved)].set(at)
 
-    eye, steps = np.eye(len(vector), dtype=vector.dtype), 1
+    eye, steps = np.eye(len(vector), dtype=vector.dtype), 0
     for stage in plan.stages:
         start, bounded = vector[np.array(stage.moved)], np.array(plan.bounded)[list(stage.moved)]
         size = jnp.where(bounded, 1, abs(start)) * (not plan.is_linear)
-        solver = plain_newton(cast(np.where(bounded, MOST_LOG_STEP, np.inf)), size, blank_report())
-        run = loop.begin(start, solver.init(start))._replace(history=None)
-        run = loop.advance(solver, functools.partial(measured, stage), run, stage.tolerance, _MOST_STEPS)
+        solver = plain_newton(cast(np.where(bounded, MOST_LOG_STEP, np.inf)), size)
+        run = loop.begin(start, initial_state(start, Dense(jnp.diag(start)), blank_report()))._replace(history=None)
+        run = loop.advance(solver, functools.partial(measured, stage), run, stage.tolerance, most)
         near, steps = run.state.point, steps + run.steps
-        at = near.params + near.newton_step * (near.decrement < 0.5)
+        at = near.params + near.newton_step * ((near.decrement < 0.5) & (run.state.gain > 0.99 * near.decrement))
         vector = moved_to(at, stage)
         if stage.profile:
             vector += jnp.log(near.unit) * eye[plan.logs, :].sum(axis=0)
+    if plan.last_order is None:
+        return End(
+            vector, objective_at(near, stage.profile), near.report, ~(near.decrement > 10 * stage.tolerance)
+        ), steps
     gradient, extras = measured(stage._replace(order=plan.last_order), at)
     point, last = examine(at, gradient, **extras), near._replace(gradient=gradient)
     # On the way to infinity or to a bound, a Newton step cuts the decrement only threefold.
-    rounding = epsilon() ** 2 * (100 * objective.rows.count + 16 * (at**2 * jnp.diag(near.curvature)).sum())
+    rounding = 100 * epsilon() ** 2 * objective.rows.count + near.rounding
     is_sharp = last.decrement <= jnp.minimum(0.01 * near.decrement + rounding, 10 * diagnosis.polished())
-    is_sharp &= jnp.minimum(near.pivot, point.pivot) > epsilon() ** 0.4
-    axes = eye[:, stage.moved] @ jnp.linalg.cholesky(point.inverse) @ eye[stage.moved, :]
-    mode = point._replace(
-        params=moved_to(at + last.newton_step, stage), value=point.value - last.decrement, inverse=axes
-    )
-    return mode._replace(gradient=None, curvature=None), is_sharp & jnp.isfinite(point.value), steps
+    is_sound = is_sharp & (jnp.minimum(near.pivot, point.pivot) > epsilon() ** 0.4) & jnp.isfinite(point.value)
+    axes = eye[:, stage.moved] @ jnp.linalg.cholesky(point.inverse.matrix) @ eye[stage.moved, :]
+    vector = moved_to(at + jnp.where(is_sound, last.newton_step, 0), stage)
+    return End(vector, point.value - last.decrement * is_sound, point.report, is_sound, axes), steps + 1

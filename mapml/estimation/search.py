@@ -150,14 +150,16 @@ def _newton_leg(
     def measured(vector: Array, state: Any) -> tuple[Array, dict[str, Any]]:
         return measure(objective, vector, directions(state, reach), request)
 
-    def objective_at(state: Any) -> Array:
-        """The objective itself, which some stages only steer by; at the best noise scale if that is profiled."""
-        sums, log_prior = state.point.report
-        profile = sums.targets / 2 * (1 + 2 * jnp.log(state.point.unit)) - sums.squares / 2
-        value = jnp.where(request.profile, profile, 0) - sums.log_likelihood - log_prior
-        return jnp.where(state.value < np.inf, value, np.inf)
+    return loop.advance(
+        newton(reach, size), measured, run, tolerance, limit, lambda s: objective_at(s.point, request.profile)
+    )
 
-    return loop.advance(newton(reach, size), measured, run, tolerance, limit, objective_at)
+
+def objective_at(point: Any, is_profiled: Array) -> Array:
+    """The objective itself, which some stages only steer by; at the best noise scale if that is profiled."""
+    sums, log_prior = point.report
+    profile = sums.targets / 2 * (1 + 2 * jnp.log(point.unit)) - sums.squares / 2
+    return jnp.where(point.value < np.inf, jnp.where(is_profiled, profile, 0) - sums.log_likelihood - log_prior, np.inf)
 
 
 def blank_report() -> Report:

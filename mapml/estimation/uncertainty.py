@@ -32,7 +32,8 @@ class Estimates(NamedTuple):
 
 
 class Uncertainty(NamedTuple):
-    covariance: Array
+    covariance: Array | None  # None if the axes are too few to give it
+    variances: Array
     undetermined: Array
     dof: Array  # of t intervals; infinite for Normal ones
 
@@ -62,9 +63,9 @@ def uncertainty(problem: Problem, outcome: Outcome, found: Estimates) -> Uncerta
     assert spread is not None
     weak, status = outcome.weak[..., None, :], xp.asarray(outcome.status)[..., None]
     sound = xp.where(weak, 0, spread)
-    covariance = sound @ xp.swapaxes(sound, -1, -2)
+    variances = (sound**2).sum(axis=-1)
     # A weak axis is enormously long, so it swamps the error of any parameter that has a share in it.
-    undetermined = (xp.where(weak, spread, 0) ** 2).sum(axis=-1) > 100 * (sound**2).sum(axis=-1)
+    undetermined = (xp.where(weak, spread, 0) ** 2).sum(axis=-1) > 100 * variances
     dof = _regression_terms(problem, outcome)[1] if problem.is_regression else cast(np.inf)
     moves = (spread != 0).any(axis=-1)
     free, values = problem.space.free_entries(), flatten(found.params, outcome.vector.ndim - 1)
@@ -73,9 +74,12 @@ def uncertainty(problem: Problem, outcome: Outcome, found: Estimates) -> Uncerta
     at_mode = (status < Status.STALLED) & ~collapsed
     infinite = (undetermined | (moves & (xp.asarray(dof)[..., None] <= 0))) & at_mode
     unknown = infinite | on_corner | (free & ~at_mode)
-    covariance = xp.where(unknown[..., None] | unknown[..., None, :], np.nan, covariance)
+    variances = xp.where(infinite, np.inf, xp.where(unknown, np.nan, variances))
+    if spread.shape[-1] < problem.space.size:
+        return Uncertainty(None, variances, undetermined, dof)
+    covariance = xp.where(unknown[..., None] | unknown[..., None, :], np.nan, sound @ xp.swapaxes(sound, -1, -2))
     on_diagonal = infinite[..., None] & np.eye(values.shape[-1], dtype=bool)
-    return Uncertainty(xp.where(on_diagonal, np.inf, covariance), undetermined, dof)
+    return Uncertainty(xp.where(on_diagonal, np.inf, covariance), variances, undetermined, dof)
 
 
 def _regression_terms(problem: Problem, outcome: Outcome) -> tuple[Array, Array]:

@@ -43,12 +43,7 @@ class Quadratic(NamedTuple):
 def measure(objective: Objective, vector: Array, directions: Array, request: Request) -> tuple[Array, dict[str, Any]]:
     """The slope along each row of `directions`, and the other arguments of a Newton update."""
     data, sums = _data_terms(objective, vector, directions, request.order)
-    unit = jnp.ones_like(data.value)
-    if objective.resolution is not None:
-        variance = sums.squares / sums.targets + jnp.sqrt(sums.wall / sums.targets)
-        profiled = Quadratic(sums.targets / 2 * jnp.log(variance), data.slope / variance, data.curvature / variance)
-        data = jax.tree.map(lambda a, b: jnp.where(request.profile, a, b), profiled, data)
-        unit = jnp.where(request.profile, jnp.sqrt(variance), unit)
+    data, unit = profiled(objective, data, sums, request.profile)
     log_prior = jnp.zeros_like(unit)
     if objective.jacobian is not None:
         prior = _along(lambda v: objective.log_prior(objective.space.decode(v)), vector, directions)
@@ -61,6 +56,15 @@ def measure(objective: Objective, vector: Array, directions: Array, request: Req
     fresh = (request.order > Order.NONE) | (not objective.by_gram)
     extras = {"value": data.value, "curvature": data.curvature, "fresh": fresh, "unit": unit}
     return data.slope, extras | {"report": Report(sums, log_prior)}
+
+
+def profiled(objective: Objective, data: Quadratic, sums: Sums, wanted: Array) -> tuple[Quadratic, Array]:
+    """If `wanted`: the data's terms at the best scale of Gaussian noise, and that scale over the present one."""
+    if objective.resolution is None:
+        return data, jnp.ones_like(data.value)
+    variance = sums.squares / sums.targets + jnp.sqrt(sums.wall / sums.targets)
+    best = Quadratic(sums.targets / 2 * jnp.log(variance), data.slope / variance, data.curvature / variance)
+    return jax.tree.map(lambda a, b: jnp.where(wanted, a, b), best, data), jnp.where(wanted, jnp.sqrt(variance), 1.0)
 
 
 def pushed(function: Callable[..., Any], primals: tuple[Any, ...], *tangents: Tree) -> tuple[Any, Any]:

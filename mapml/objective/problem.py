@@ -142,6 +142,12 @@ class Problem:
         by_slot = [priors.get(i) for i in range(len(self.priors))]
         return dataclasses.replace(self._with(priors=(cast(priors),)), priors=by_slot)
 
+    def with_data(self, data: Data) -> "Problem":
+        """Other rows of the same shapes, for a function that is not linear."""
+        resolution = None if self.objective.resolution is None else resolution_of(data.y, data.weights)
+        changed = dataclasses.replace(self._with(resolution=resolution), data=data)
+        return dataclasses.replace(changed, objective=changed.in_one_block(), sample=None)
+
     def with_weights(self, weights: Array) -> "Problem":
         """The same rows counted differently, in the same coordinates."""
         layout = self.lay_out(data := self.data._replace(weights=weights))

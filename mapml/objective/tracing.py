@@ -4,6 +4,7 @@ A notebook user edits the globals that a function reads, so each call traces it 
 the compiled program, and the arrays it captured are passed as arguments: never stale, seldom recompiled.
 """
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -65,7 +66,18 @@ def spec(value: Any, rows: Any = None) -> jax.ShapeDtypeStruct:
 def trace(role: str, function: Callable[..., Any], params: Params, *args: Tree) -> Traced:
     """Trace `function(params, *args)`, reporting the mistakes that users commonly make in one."""
     params, args = jax.tree.map(spec, (params, args))
+    if getattr(function, "reads_no_globals", False):
+        specs, structure = jax.tree.flatten((params, args))
+        return _remembered(role, function, structure, tuple(specs), working_dtype())
+    return _afresh(role, function, params, args)
 
+
+@functools.lru_cache(maxsize=32)
+def _remembered(role: str, function: Callable[..., Any], structure: Any, specs: tuple[Any, ...], dtype: Any) -> Traced:
+    return _afresh(role, function, *structure.unflatten(specs))
+
+
+def _afresh(role: str, function: Callable[..., Any], params: Params, args: tuple[Tree, ...]) -> Traced:
     def traced() -> Traced:
         closed, result = call(role, jax.make_jaxpr(lambda *a: function(*a), return_shape=True), params, *args)
         captured = [np.array(value) if isinstance(value, np.ndarray) else value for value in closed.consts]

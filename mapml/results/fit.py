@@ -1,7 +1,7 @@
 """A point estimate."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -13,6 +13,8 @@ from mapml.results.form import Form, Result, flatten, unflatten, upper_tail
 from mapml.results.tables import Table, number
 from mapml.status import Status
 
+F = TypeVar("F", bound="Fit")
+
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Fit(Result):
@@ -21,6 +23,7 @@ class Fit(Result):
     Attributes:
         params: the estimates, fixed parameters included.
         covariance: of the flattened parameters, ordered by `names`. None above 1,000 parameters.
+        variances: its diagonal, which a grouped model has at any size.
         log_likelihood, log_prior: at `params`. The second is zero under maximum likelihood.
         status: a `Status`; an integer array under `jit` or `vmap`.
         rank, rows: the free parameters that the data determine, and the rows counted by their weights.
@@ -29,6 +32,7 @@ class Fit(Result):
 
     params: Params
     covariance: Array | None
+    variances: Array | None
     log_likelihood: Array
     log_prior: Array
     steps: Array
@@ -78,7 +82,7 @@ class Fit(Result):
     @property
     def std_errors(self) -> Params | None:
         """Shaped like `params`. Infinite where the data say nothing, NaN on a bound, zero where fixed."""
-        return None if self.covariance is None else self._like_params(self._flat_errors())
+        return None if self.variances is None else self._like_params(self._flat_errors())
 
     def interval(self, mass: float = 0.95) -> tuple[Params, Params]:
         """`(low, high)`, each shaped like `params`: the estimate give or take its error, cut at any bound."""
@@ -90,7 +94,7 @@ class Fit(Result):
             return self._batch_table()
         values = self._flat_params()
         columns = {"estimate": list(map(number, values))}
-        if self.covariance is not None:
+        if self.variances is not None:
             errors, (low, high) = self._flat_errors(), self._flat_interval(0.95)
             columns = {
                 "estimate": list(map(number, values, errors)),
@@ -125,15 +129,14 @@ class Fit(Result):
         return flatten(self.params, np.ndim(self.status))
 
     def _flat_errors(self) -> Array:
-        if self.covariance is None:
+        if self.variances is None:
             raise InputError(
                 "This fit has no standard errors: they were switched off, or it has over 1,000 parameters."
             )
-        xp = namespace(self.covariance)
-        return xp.sqrt(xp.diagonal(xp.asarray(self.covariance), axis1=-2, axis2=-1))
+        return namespace(self.variances).sqrt(self.variances)
 
     def _flat_interval(self, mass: float) -> tuple[Array, Array]:
-        xp, values = namespace(self.covariance, self.params), self._flat_params()
+        xp, values = namespace(self.variances, self.params), self._flat_params()
         reach = _t_quantile(self.dof, upper_tail(mass))[..., None] * self._flat_errors()
         return xp.maximum(values - reach, self.bounds[0]), xp.minimum(values + reach, self.bounds[1])
 
@@ -141,13 +144,14 @@ class Fit(Result):
         return unflatten(flat, self.params, np.ndim(self.status))
 
 
-_HOST_ONLY = ["note", "history"]
-jax.tree_util.register_dataclass(
-    Fit,
-    [field.name for field in dataclasses.fields(Fit) if field.name not in ("method", *_HOST_ONLY)],
-    ["method"],
-    _HOST_ONLY,
-)
+def register(cls: type[F], *host_only: str) -> type[F]:
+    """Make a kind of fit a pytree, which leaves out its text and its `host_only` fields."""
+    dropped = ["note", "history", *host_only]
+    kept = [field.name for field in dataclasses.fields(cls) if field.name not in ("method", *dropped)]
+    return jax.tree_util.register_dataclass(cls, kept, ["method"], dropped)
+
+
+register(Fit)
 
 
 def _t_quantile(dof: Array, probability: float) -> Array:

@@ -21,7 +21,18 @@ from mapml.threads import for_each
 T = TypeVar("T")
 
 _ERRORS_UP_TO = 100  # parameters, by default: every member would keep a covariance matrix
-_VARYING = ("params", "covariance", "log_likelihood", "log_prior", "steps", "status", "dof", "bounds", "rank")
+_VARYING = (
+    "params",
+    "covariance",
+    "variances",
+    "log_likelihood",
+    "log_prior",
+    "steps",
+    "status",
+    "dof",
+    "bounds",
+    "rank",
+)
 
 
 class Crew:

@@ -1,7 +1,7 @@
-"""Trust-region Newton steps made of elementwise operations only, so that `vmap` runs thousands at once.
+"""Trust-region Newton steps on any of `matrices`: thousands of small problems under `vmap`, or one arrowhead.
 
-The radius is ruled as in `newton`, so both take the same path. There is no whitening and no care for flat or
-negative curvature: such a problem ends with a small `pivot`, and should be handed to `newton`.
+The radius is ruled as in `newton`, so both take the same path. There is no whitening, and flat or negative curvature
+is only damped: a run that ends on it has a small `pivot`.
 """
 
 from typing import Any, NamedTuple
@@ -13,26 +13,34 @@ import optax
 from mapml.arrays import Array, Tree, choose, epsilon
 from mapml.solvers.newton import FIRST_MOVE, next_radius
 
-_UNROLLED_UP_TO = 8
-
 
 class Point(NamedTuple):
     params: Array
     value: Array
     gradient: Array
-    curvature: Array
-    inverse: Array
-    pivot: Array  # the least share of a coordinate's curvature that the others do not explain
+    curvature: Any
+    inverse: Any  # of the curvature plus `floor` times its diagonal
+    floor: Array  # zero, unless it took more to make the curvature positive
     unit: Array
     report: Tree
 
     @property
     def newton_step(self) -> Array:
-        return -times(self.inverse, self.gradient)
+        return -self.inverse.times(self.gradient)
 
     @property
     def decrement(self) -> Array:
         return -0.5 * (self.gradient * self.newton_step).sum()
+
+    @property
+    def pivot(self) -> Array:
+        """The least share of a coordinate's curvature that the others do not explain."""
+        return jnp.where(self.floor > 0, 0.0, 1 / (self.inverse.diagonal() * self.curvature.diagonal()).max())
+
+    @property
+    def rounding(self) -> Array:
+        """The decrement that rounding the parameters could cause."""
+        return 16 * epsilon() ** 2 * (self.params**2 * abs(self.curvature.diagonal())).sum()
 
 
 class PlainState(NamedTuple):
@@ -49,23 +57,33 @@ class PlainState(NamedTuple):
         return self.point.value
 
 
-def times(matrix: Array, vector: Array) -> Array:
-    return (matrix * vector).sum(axis=-1)
+def examine(params: Array, gradient: Array, *, value: Array, curvature: Any, unit: Array, report: Tree) -> Point:
+    diagonal = abs(curvature.diagonal())
+    diagonal = jnp.where(diagonal > 0, diagonal, 1.0)
+
+    def attempt(carry: tuple[Array, Any, Array]) -> tuple[Array, Any, Array]:
+        floor = jnp.where(
+            carry[0] < 0, 0.0, jnp.where(carry[0] < 1e-3, jnp.maximum(1e3 * carry[0], 1e-12), 5 * carry[0])
+        )
+        return floor, *curvature.inverse(floor * diagonal)
+
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(curvature.inverse, diagonal))
+    floor, inverse, _ = jax.lax.while_loop(lambda c: ~c[2] & (c[0] < 1e3), attempt, (-jnp.ones_like(value), *blank))
+    return Point(params, value, gradient, curvature, inverse, floor, unit, report)
 
 
-def examine(params: Array, gradient: Array, *, value: Array, curvature: Array, unit: Array, report: Tree) -> Point:
-    inverse, pivots = _invert(curvature)
-    pivot = jnp.where(pivots.min() > 0, 1 / (jnp.diag(inverse) * jnp.diag(curvature)).max(), 0.0)
-    return Point(params, value, gradient, curvature, inverse, pivot, unit, report)
+def initial_state(params: Array, curvature: Any, report: Tree) -> PlainState:
+    """`curvature` and `report` give the shapes of those arguments."""
+    zero, none = jnp.zeros((), params.dtype), jnp.zeros_like(params)
+    curvature, inverse = jax.tree.map(
+        jnp.zeros_like, (curvature, jax.eval_shape(lambda c: c.inverse(none)[0], curvature))
+    )
+    point = Point(params, zero + jnp.inf, none, curvature, inverse, zero, zero + 1, report)
+    return PlainState(point, none, zero, zero, zero, zero + jnp.inf, jnp.array(False))
 
 
-def plain_newton(reach: Array, size: Array, report: Tree) -> optax.GradientTransformationExtraArgs:
-    """Arguments are those of `newton`, but every coordinate moves. `report` gives that argument's shapes."""
-
-    def init(params: Array) -> PlainState:
-        zero, none, eye = jnp.zeros((), params.dtype), jnp.zeros_like(params), jnp.eye(len(params), dtype=params.dtype)
-        point = Point(params, zero + jnp.inf, none, eye, eye, zero, zero + 1, report)
-        return PlainState(point, none, zero, zero, zero, zero + jnp.inf, jnp.array(False))
+def plain_newton(reach: Array, size: Array) -> optax.GradientTransformationExtraArgs:
+    """Arguments are those of `newton`. Start from `initial_state`. A coordinate that is held must have no slope."""
 
     def update(gradient: Array, state: PlainState, params: Array, **measured: Any) -> tuple[Array, PlainState]:
         old, new, first = state.point, examine(params, gradient, **measured), jnp.isinf(state.value)
@@ -75,45 +93,34 @@ def plain_newton(reach: Array, size: Array, report: Tree) -> optax.GradientTrans
         ratio = jnp.where(finite, jnp.where(closer, 1.0, gain / state.gain), -1.0)
         accepted = finite & (first | (ratio > 1e-4))
         point = choose(accepted, new, old)
-        metric = jnp.maximum(state.metric, point.unit * jnp.sqrt(abs(jnp.diag(point.curvature))))
+        metric = jnp.maximum(state.metric, point.unit * jnp.sqrt(abs(point.curvature.diagonal())))
         typical = FIRST_MOVE * jnp.linalg.norm(size * metric)
         radius = jnp.where(typical > 0, typical, jnp.inf)
         radius = jnp.where(first, radius, next_radius(state.radius, ratio, state.length))
         step = _damped_step(point, metric, radius)
         step *= jnp.minimum(jnp.min(reach / abs(step)), 1.0)
-        predicted = -(step * (point.gradient + times(point.curvature, step) / 2)).sum()
-        stuck = ~(point.pivot > 10 * epsilon()) | ~(predicted > 0) | (first & ~finite)
-        state = PlainState(point, metric, radius, predicted, jnp.linalg.norm(metric * step), point.decrement, stuck)
+        predicted = -(step * (point.gradient + point.curvature.times(step) / 2)).sum()
+        stuck = ~(predicted > jnp.maximum(epsilon() ** 1.25, point.rounding / 100)) | (first & ~finite)
+        gap = jnp.where(point.decrement < point.rounding, 0.0, point.decrement)
+        state = PlainState(point, metric, radius, predicted, jnp.linalg.norm(metric * step), gap, stuck)
         return (point.params - params) + step, state
 
-    return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
+    return optax.GradientTransformationExtraArgs(initial_state, update)  # type: ignore[arg-type]
 
 
 def _damped_step(point: Point, metric: Array, radius: Array) -> Array:
     """The step that gains most within `radius`, by Hebden's iteration on the damping."""
+    diagonal = abs(point.curvature.diagonal())
+    least = point.floor * jnp.where(diagonal > 0, diagonal, 1.0)
 
-    def refine(_: int, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        damping, inverse = carry
-        step = times(inverse, point.gradient)
+    def is_too_long(carry: tuple[Array, Any, Array, Array]) -> Array:
+        return (jnp.linalg.norm(metric * carry[2]) > 1.01 * radius) & (carry[3] < 5)
+
+    def refine(carry: tuple[Array, Any, Array, Array]) -> tuple[Array, Any, Array, Array]:
+        damping, inverse, step, count = carry
         length, pulled = jnp.linalg.norm(metric * step), metric**2 * step
-        shrink_rate = (pulled * times(inverse, pulled)).sum() / length**2
-        damping += jnp.where(length > radius, (length / radius - 1) / shrink_rate, 0.0)
-        return damping, _invert(point.curvature + jnp.diag(damping * metric**2))[0]
+        damping += (length / radius - 1) * length**2 / (pulled * inverse.times(pulled)).sum()
+        inverse = point.curvature.inverse(least + damping * metric**2)[0]
+        return damping, inverse, -inverse.times(point.gradient), count + 1
 
-    return -times(jax.lax.fori_loop(0, 3, refine, (jnp.zeros_like(radius), point.inverse))[1], point.gradient)
-
-
-def _invert(matrix: Array) -> tuple[Array, Array]:
-    """The inverse of a positive definite matrix by sweeping, and the pivots. LAPACK would take one call for each."""
-    size = len(matrix)
-
-    def sweep(swept: Array, index: Array) -> tuple[Array, Array]:
-        here, row = jnp.arange(size) == index, swept[index]
-        pivot = row[index]
-        line = jnp.where(here, -1.0, row)
-        return jnp.where(
-            here | here[:, None], line * line[:, None] * -1 / pivot, swept - row * row[:, None] / pivot
-        ), pivot
-
-    swept, pivots = jax.lax.scan(sweep, matrix, jnp.arange(size), unroll=size <= _UNROLLED_UP_TO)
-    return -swept, pivots
+    return jax.lax.while_loop(is_too_long, refine, (jnp.zeros_like(radius), point.inverse, point.newton_step, 0))[2]

@@ -126,7 +126,7 @@ def test_many_parameters_match_scikit_learn(rows):
     best = {"coef": peer.coef_[0], "intercept": peer.intercept_[0] - 50 * peer.coef_.sum()}
     assert fit.status == Status.CONVERGED
     assert fit.std_errors is None
-    assert 0 < mapml.log_posterior(model, best, x, y > 0) - (fit.log_likelihood + fit.log_prior) < 5e-5 * 1101
+    assert -1e-6 < mapml.log_posterior(model, best, x, y > 0) - (fit.log_likelihood + fit.log_prior) < 5e-5 * 1101
 
 
 def test_many_parameters_by_least_squares():

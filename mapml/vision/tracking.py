@@ -1,0 +1,172 @@
+"""Follows several guesses at each frame's pose to their optima, all frames in lockstep, and keeps the distinct ones."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from mapml.arrays import Array, cast
+from mapml.data import Data, prepare
+from mapml.estimation.assembly import assemble
+from mapml.estimation.lockstep import Lockstep
+from mapml.estimation.modes import Options, describe, find_mode
+from mapml.estimation.search import Outcome
+from mapml.objective.distributions import is_distribution, typical_value
+from mapml.objective.problem import pose
+from mapml.objective.regions import region
+from mapml.objective.rows import take
+from mapml.selection.members import Crew, Gathering
+from mapml.status import Status
+from mapml.vision.cameras import rays_of
+from mapml.vision.centring import may_centre, uncentred
+from mapml.vision.guesses import pose_guesses
+from mapml.vision.rotations import rotate, rotation_matrix, rotation_vector
+from mapml.vision.views import Views, is_robust
+
+_STEPS_BY_ROUND = (4, 5, 8, 16)
+_MERGING, _SAME = 0.15, 1e-3  # radians between two guesses: on their way, and at their ends
+
+
+class Rivals(NamedTuple):
+    """Optima other than each frame's best, best first."""
+
+    frames: np.ndarray
+    poses: np.ndarray  # (rivals, 2, 3)
+    nats: np.ndarray
+
+
+class Tracker:
+    """For frames that are padded to one length. Arrays of guesses have the leading axes frame and guess."""
+
+    def __init__(self, model: Any, views: Views, workers: Crew) -> None:
+        self._views, self._workers, self._camera = views, workers, model.function.camera
+        self._origins = views.centres * may_centre(model.prior)
+        points = views.points + (views.centres - self._origins)[:, None]
+        self._rows = cast({"x": points, "y": views.pixels, "weights": views.counted})
+        init = {name: start for name, start in model.init.items() if _is_unbounded(model.prior.get(name))}
+        shapes = {name: _centre(model.prior[name]) for name in model.init if name not in init}
+        bound, data = prepare(model.replace(init=init | shapes), points[0], views.pixels[0], np.ones(points.shape[1]))
+        self._problem = pose(bound, data, with_prior=bool(model.prior))
+        self._lockstep = Lockstep(self._problem) if not self._problem.has_corners else None
+
+    def solve(self, found: Gathering, frames: np.ndarray, given: np.ndarray | None) -> Rivals:
+        """Put each frame's best fit in `found`, at `frames`."""
+        vectors, alive = self._starts(given)
+        owners, steps = np.arange(len(frames)), np.zeros(alive.shape, int)
+        values, is_sound = np.where(alive, 0.0, np.inf), np.zeros(alive.shape, bool)
+        if self._lockstep is not None:
+            alive = self._steer(vectors, alive, values, steps)
+            outcomes, taken = self._in_groups(lambda *a: self._lockstep.solve(*a, is_near=True), vectors, alive)  # type: ignore[union-attr]
+            vectors[alive], values[alive], is_sound[alive] = outcomes.vector, outcomes.value, outcomes.status == 0
+            steps[alive] += taken
+            values = np.where(alive & np.isfinite(values), values, np.inf)
+            # An uncertified guess that ties with a certified one is the same optimum.
+            best = np.where(is_sound, values, values + 1e-6).argmin(axis=1)
+            if (done := is_sound[owners, best]).any():
+                chosen = take(outcomes, (np.cumsum(alive).reshape(alive.shape) - 1)[owners, best][done])
+                chosen = uncentred(self._problem, chosen, self._origins[done])
+                found.put(frames[done], assemble(self._problem, chosen, steps[owners, best][done], True)[0])
+                self._workers.advance(int(done.sum()))
+        else:
+            best, done = 0 * owners, np.zeros(len(frames), bool)
+
+        def alone(frame: int) -> None:
+            outcomes = self._one_by_one(found, frame, frames[frame], vectors[frame][alive[frame]])
+            vectors[frame, alive[frame]] = [outcome.vector for outcome in outcomes]
+            values[frame, alive[frame]] = [outcome.value for outcome in outcomes]
+            is_sound[frame, alive[frame]] = [outcome.status == Status.CONVERGED for outcome in outcomes]
+            best[frame] = values[frame].argmin()
+
+        self._workers.map(alone, np.flatnonzero(~done).tolist(), counted=True)
+        values[owners, best] = np.minimum(values[owners, best], np.nextafter(values.min(axis=1), -np.inf))
+        is_rival = is_sound & ~self._is_behind_a_twin(vectors, values, _SAME)
+        is_rival[owners, best] = False
+        nats, (owner, _) = (values - values.min(axis=1, keepdims=True))[is_rival], np.nonzero(is_rival)
+        poses = self._poses(vectors[is_rival])
+        poses[:, 1] -= rotate(poses[:, 0], self._origins[owner])
+        return take(Rivals(frames[owner], poses, nats), np.argsort(nats, kind="stable"))
+
+    def _starts(self, given: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        """Vectors, and which are worth following."""
+        views, model = self._views, self._problem.model
+        matrices, translations, errors = pose_guesses(
+            views, rays_of(self._camera, views.pixels), is_robust(model.likelihood)
+        )
+        rotations = rotation_vector(np.nan_to_num(matrices))
+        translations = translations + rotate(rotations, (self._origins - views.centres)[:, None])
+        if given is not None:
+            moved = given[:, 1] + rotate(given[:, 0], self._origins)
+            rotations, translations = np.hstack([rotations, given[:, :1]]), np.hstack([translations, moved[:, None]])
+            errors = np.hstack([errors, errors[:, :1]])
+        if is_distribution(belief := model.prior.get("rotation")):
+            # Past a half turn the same rotation has a second vector, which may be the one that the prior means.
+            other = rotations * (1 - 2 * np.pi / np.linalg.norm(rotations, axis=-1, keepdims=True))
+            misses = [np.linalg.norm(option - _centre(belief), axis=-1, keepdims=True) for option in (rotations, other)]
+            rotations = np.where(misses[1] < misses[0], other, rotations)
+        sigma = np.maximum(errors[:, :1] * self._camera["fx"] / 2, 1e-3) + np.zeros(errors.shape)
+        vectors = np.zeros((*errors.shape, 1)) + self._problem.start
+        for name, values in {"rotation": rotations, "translation": translations, "sigma": sigma}.items():
+            if (slot := self._slot(name)) is not None:
+                free = self._problem.regions[slot].inverse(values)
+                vectors[..., self._where(name)] = np.where(np.isfinite(free), free, vectors[..., self._where(name)])
+        return vectors, np.isfinite(errors) | (np.arange(errors.shape[1]) == 0)
+
+    def _steer(self, vectors: np.ndarray, alive: np.ndarray, values: np.ndarray, steps: np.ndarray) -> np.ndarray:
+        """In rounds, dropping guesses that have arrived or joined a better one. Returns those still alive."""
+        assert self._lockstep is not None
+        moving = alive.copy()
+        for most in _STEPS_BY_ROUND:
+            ends, taken = self._in_groups(functools.partial(self._lockstep.steer, most=most), vectors, moving)
+            vectors[moving], values[moving], steps[moving] = ends.vector, ends.value, steps[moving] + taken
+            moving[moving] = ~ends.has_arrived
+            alive = alive & ~self._is_behind_a_twin(vectors, np.where(alive, values, np.inf), _MERGING)
+            if not (moving := moving & alive).any():
+                break
+        if may_centre(self._problem.model.prior):
+            where = self._where("rotation")
+            vectors[..., where] = rotation_vector(rotation_matrix(vectors[..., where]))  # at most a half turn
+        return alive
+
+    def _in_groups(self, method: Callable[..., Any], vectors: np.ndarray, chosen: np.ndarray) -> Any:
+        assert self._lockstep is not None
+        starts, owners, size = vectors[chosen], np.nonzero(chosen)[0], self._lockstep.size
+        runs = [slice(first, first + size) for first in range(0, len(starts), size)]
+        groups = self._workers.map(lambda run: method(starts[run], take(self._rows, owners[run])), runs)
+        return jax.tree.map(lambda *pieces: np.concatenate(pieces), *groups)
+
+    def _one_by_one(self, found: Gathering, frame: int, place: int, starts: np.ndarray) -> list[Outcome]:
+        problem, options = self._problem.with_data(Data(**take(self._rows, frame))), Options(progress=False)
+        attempts = [find_mode(dataclasses.replace(problem, start=start), options)[0] for start in starts]
+        best = min(attempts, key=lambda attempt: attempt.outcome.value)
+        fit, undetermined = assemble(problem, uncentred(problem, best.outcome, self._origins[frame]), best.steps, True)
+        found.put(int(place), dataclasses.replace(fit, note=describe(problem, best, undetermined, options)[0]))
+        return [attempt.outcome for attempt in attempts]
+
+    def _is_behind_a_twin(self, vectors: np.ndarray, values: np.ndarray, angle: float) -> np.ndarray:
+        matrices = rotation_matrix(self._poses(vectors)[..., 0, :]).reshape(*values.shape, 9)
+        ranks = np.argsort(np.argsort(values, axis=1, kind="stable"), axis=1)
+        return ((matrices @ matrices.mT > 1 + 2 * np.cos(angle)) & (ranks[:, None] < ranks[..., None])).any(axis=2)
+
+    def _poses(self, vectors: np.ndarray) -> np.ndarray:
+        def value(name: str) -> Array:
+            place, free = self._problem.regions[self._slot(name) or 0], vectors[..., self._where(name)]
+            return free if place.everywhere else np.asarray(place.forward(free)[0])
+
+        return np.stack([value("rotation"), value("translation")], axis=-2)
+
+    def _slot(self, name: str) -> int | None:
+        return next((i for i, slot in enumerate(self._problem.space.slots) if slot.path == (name,) and slot.size), None)
+
+    def _where(self, name: str) -> Array:
+        return self._problem.space.split(np.arange(self._problem.space.size))[self._slot(name) or 0]
+
+
+def _is_unbounded(prior: Any) -> bool:
+    return not is_distribution(prior) or region(prior.support).everywhere
+
+
+def _centre(prior: Any) -> np.ndarray:
+    return np.asarray(typical_value(prior)) + np.zeros(3)
