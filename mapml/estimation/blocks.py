@@ -40,7 +40,7 @@ def solve(search: Search, start: Array, tolerance: float | None) -> Outcome:
 
     def stepped(state: PlainState) -> Array:
         step, decrement = to_host(_step(state))
-        return (state.point.params + step * (decrement < 0.5))[np.argsort(order)]
+        return (state.point.params + step * (decrement < 1e-7))[np.argsort(order)]
 
     if problem.noise.least_squares and dense.scale_is_a_logarithm(problem):
         state = run(start, problem.free & ~noise, Order.GAUSS_NEWTON, 1e3 * nats, profile=True)

@@ -46,7 +46,7 @@ class Objective:
             return self.function(decoded.params, jax.tree.map(jnp.asarray, block.x))
         assert self.space.design is not None
         slopes, level = self.space.design.stored_affine(decoded.working)
-        return block.features @ slopes + level
+        return block.times(slopes) + level
 
     def loss(self, params: Params, outputs: Tree, block: Block) -> tuple[Array, Sums]:
         """The negative log likelihood of a block.

@@ -3,6 +3,7 @@
 Where a plot takes `results`, that is a `Fit`, a `Posterior`, a `Comparison`, or a dict of results by title.
 """
 
+from mapml.plots.cameras import calibration_residuals, projection_uncertainty
 from mapml.plots.classes import confusion, reliability
 from mapml.plots.data import predictions, residuals
 from mapml.plots.parameters import contours, intervals
@@ -11,6 +12,7 @@ from mapml.plots.runs import progress, traces
 from mapml.plots.selection import coefficient_paths, validation_curve
 
 __all__ = [
+    "calibration_residuals",
     "coefficient_paths",
     "confusion",
     "contours",
@@ -18,6 +20,7 @@ __all__ = [
     "neighbors",
     "predictions",
     "progress",
+    "projection_uncertainty",
     "reliability",
     "residuals",
     "templates",

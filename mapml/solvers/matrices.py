@@ -7,8 +7,6 @@ import jax.numpy as jnp
 
 from mapml.arrays import Array
 
-_UNROLLED_UP_TO = 8
-
 
 class Dense(NamedTuple):
     matrix: Array
@@ -87,5 +85,5 @@ def _invert(matrix: Array) -> tuple[Array, Array]:
         line = jnp.where(here, -1.0, row)
         return jnp.where(here | here[:, None], 0.0, swept) - line * (line / row[index])[:, None], row[index]
 
-    swept, pivots = jax.lax.scan(sweep, matrix, jnp.arange(size), unroll=size <= _UNROLLED_UP_TO)
+    swept, pivots = jax.lax.scan(sweep, matrix, jnp.arange(size))
     return -swept, (pivots > 0).all()

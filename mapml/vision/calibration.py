@@ -29,7 +29,7 @@ from mapml.vision.views import Observations, is_robust, noise_model, observation
 
 _MOST_STEPS = 600
 _VAGUE = 0.2  # a focal length with this relative error is noise: the valley that it lies in is far from straight
-_OUTLYING = 7  # robust standard deviations
+_OUTLYING = 10  # robust standard deviations
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False, kw_only=True)
@@ -38,7 +38,7 @@ class Calibration(Fit):
 
     Attributes:
         residuals: seen minus projected pixels, an array for each view. `pixels` are those seen.
-        outliers: rows (view, point) whose residuals are over 7 robust standard deviations, worst first.
+        outliers: rows (view, point) whose residuals are over 10 robust standard deviations, worst first.
         camera_covariance: of fx, fy, cx, cy, skew, k1, k2, p1, p2, k3, for any number of views.
     """
 

@@ -74,7 +74,7 @@ def estimate_pose(
     Args:
         points, pixels: (n, 3) and (n, 2), with n at least 4; or a list of each, for frames of any n.
         camera: as for `project`. It is taken as exact.
-        likelihood: Gaussian by default, with a `sigma` for each frame. Student-t withstands wrong matches.
+        likelihood: Gaussian by default, with a `sigma` per frame. Student-t withstands mismatches.
         prior: on `rotation`, `translation` or `sigma`, the same for every frame.
         init: a pose to try as well, such as the last frame's: a dict, a pair or a `Pose`. It may have a row for each frame.
 
