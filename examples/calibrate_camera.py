@@ -1,4 +1,4 @@
-"""A camera from only three views of a small board: maximum likelihood, a prior from the data sheet, and the posterior."""
+"""A camera from only three views of a small board: with no prior, with one, and the posterior."""
 
 import argparse
 from pathlib import Path

@@ -130,7 +130,7 @@ def _axes(curvature: Arrowhead, in_full: bool) -> tuple[Array, Array, bool, Arra
     (groups, width, count), diagonals = cross.shape, np.diagonal(local, axis1=1, axis2=2)
     local_axes, local_values = _roots(local, diagonals)
     pulled = local_axes @ (local_axes.mT @ cross)
-    shared_axes, shared_values = _roots(shared - np.tensordot(cross, pulled, [(0, 1)] * 2), shared.diagonal())
+    shared_axes, shared_values = _roots(shared - np.tensordot(cross, pulled, ((0, 1), (0, 1))), shared.diagonal())
     own = (np.eye(groups)[:, None, :, None] * local_axes[:, :, None] if in_full else local_axes).reshape(
         groups * width, -1
     )

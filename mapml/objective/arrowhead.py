@@ -100,7 +100,7 @@ def measure(
         slopes = jax.value_and_grad(loss, (0, 1), has_aux=True)
         ((value, sums), (by_outputs, direct)), (_, changes) = pushed(slopes, (outputs, vector), jacobian, directions)
         stack = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), by_outputs, changes[0])
-        carried = sum(jax.tree.leaves(jax.tree.map(lambda j, s: _carried_back(grouping, j, s), jacobian, stack)))
+        carried: Array = sum(jax.tree.leaves(jax.tree.map(lambda j, s: _carried_back(grouping, j, s), jacobian, stack)))
         return Quadratic(value, carried[0] + direct, carried[1:] + changes[1]), sums
 
     data, sums = objective.rows.total(of_rows)

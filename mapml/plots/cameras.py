@@ -26,7 +26,7 @@ def calibration_residuals(calibration: Calibration, *, ax: Axes | None = None) -
     )
     if len(calibration.outliers):
         far = np.array([calibration.pixels[view][point] for view, point in calibration.outliers])
-        ax.scatter(*far.T, s=90, facecolors="none", edgecolors="k", label="outlier (arrow cut short)")
+        ax.scatter(far[:, 0], far[:, 1], s=90, facecolors="none", edgecolors="k", label="outlier (arrow cut short)")
         ax.legend()
     ax.set_title(f"Residuals x {gain:g}, rms {calibration.rms:.3g} px")
     return ax
@@ -51,7 +51,8 @@ def projection_uncertainty(calibration: Calibration, *, ax: Axes | None = None) 
     ax.figure.colorbar(shading, ax=ax, label="rms error, px", format="%.2g", shrink=0.8).ax.yaxis.set_minor_formatter(
         "{x:.2g}" if np.nanmax(spread) < 10 * np.nanmin(spread) else ""
     )
-    ax.scatter(*np.concatenate(calibration.pixels).T, s=1.5, color="w", linewidths=0)
+    seen = np.concatenate(calibration.pixels)
+    ax.scatter(seen[:, 0], seen[:, 1], s=1.5, color="w", linewidths=0)
     ax.set_title("Uncertainty of the projection")
     return ax
 

@@ -61,7 +61,7 @@ def examine(params: Array, gradient: Array, *, value: Array, curvature: Any, uni
     diagonal = abs(curvature.diagonal())
     diagonal = jnp.where(diagonal > 0, diagonal, 1.0)
 
-    def attempt(carry: tuple[Array, Any, Array]) -> tuple[Array, Any, Array]:
+    def attempt(carry: tuple[Any, ...]) -> tuple[Any, ...]:
         floor = jnp.where(
             carry[0] < 0, 0.0, jnp.where(carry[0] < 1e-3, jnp.maximum(1e3 * carry[0], 1e-12), 5 * carry[0])
         )

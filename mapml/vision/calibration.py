@@ -251,7 +251,7 @@ def _calibration(fit: Fit, seen: Observations, covariance: np.ndarray, image_siz
             fit, note=f"{fit.note} Outliers, up to {distances.max():.3g} px off: {named}.{advice}"
         )
     model = fit.model.replace(init={name: params[name] for name in fit.model.init})  # about the user's origin
-    fields = vars(fit) | {"form": dataclasses.replace(fit.form, model=model)}
+    fields: dict[str, Any] = vars(fit) | {"form": dataclasses.replace(fit.form, model=model)}
     residuals, pixels = (np.split(values, seen.firsts[1:]) for values in (residuals, seen.pixels))
     return Calibration(
         **fields,

@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mapml.vision.rotations import rotation_matrix, rotation_vector
 from mapml.vision.views import Views
 
 _RANDOM_TRIPLES = 60  # with half of the points wrong, one triple is clean 9,997 times in 10,000
 _CELLS_AT_ONCE = 1 << 20
+_SLIDES = 1.6  # times the error of the pose between them; at 1.2, one true rival in a hundred was lost
 _THIN = 0.3  # of the points' width, below which their mirrored pose can look much the same
 
 
@@ -33,9 +35,7 @@ def pose_guesses(views: Views, rays: np.ndarray, robust: bool) -> Guesses:
     errors = _errors(views, rays, matrices, translations, robust)
     first = errors.argmin(axis=1)
     best, translation, error = matrices[each, first], translations[each, first], errors[each, first]
-    extents, axes = views.shape
-    mirrored = _reflection(translation) @ best @ _reflection(axes[..., 0])
-    is_thin = extents[:, 0] < _THIN * extents[:, 1]
+    mirrored, is_thin = _mirrored(views, best, translation), _is_thin(views)
     is_like = [np.einsum("vgij,vij->vg", matrices, known) > 1 + 2 * np.cos(0.5) for known in (best, mirrored)]
     errors = np.where(is_like[0] | (is_like[1] & is_thin[:, None]), np.inf, errors)
     other = errors.argmin(axis=1)
@@ -45,6 +45,20 @@ def pose_guesses(views: Views, rays: np.ndarray, robust: bool) -> Guesses:
         np.stack([translation, translation, translations[each, other]], axis=1),
         np.stack([error, np.where(is_thin, error, np.inf), np.where(is_worthy, errors[each, other], np.inf)], axis=1),
     )
+
+
+def mirror_guess(
+    views: Views, rays: np.ndarray, matrix: np.ndarray, translation: np.ndarray, robust: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mirror image of a fitted pose, and whether it may lead to another optimum.
+
+    It does not if it fits far worse than the pose that faces the camera, over which it would slide back.
+    """
+    mirrored = _mirrored(views, matrix, translation)
+    facing = rotation_matrix(rotation_vector(mirrored @ matrix.mT) / 2) @ matrix
+    both = np.stack([mirrored, facing], axis=1)
+    there, between = _errors(views, rays, both, np.stack([translation] * 2, axis=1), robust).T
+    return mirrored, _is_thin(views) & ~(there > _SLIDES * between)
 
 
 def random_subsets(counts: np.ndarray, number: int, size: int) -> np.ndarray:
@@ -65,6 +79,15 @@ def typical(squares: np.ndarray, counted: np.ndarray, fitted: int) -> np.ndarray
     counts = counted.sum(axis=1)
     middle = np.minimum((counts + fitted) // 2, counts - 1)
     return np.sqrt(np.take_along_axis(ordered, middle[:, None, None], axis=-1)[..., 0])
+
+
+def _mirrored(views: Views, matrix: np.ndarray, translation: np.ndarray) -> np.ndarray:
+    """Tilted as far the other way from the line of sight."""
+    return _reflection(translation) @ matrix @ _reflection(views.shape[1][..., 0])
+
+
+def _is_thin(views: Views) -> np.ndarray:
+    return views.shape[0][:, 0] < _THIN * views.shape[0][:, 1]
 
 
 def _errors(views: Views, rays: np.ndarray, matrices: np.ndarray, translations: np.ndarray, robust: bool) -> np.ndarray:

@@ -103,7 +103,8 @@ def estimate_pose(
             f"The pose is ambiguous: another is {gap}; see alternatives. Come closer, add points off the target's "
             "plane, or give a prior."
         )
-    poses = Pose(**vars(fits) | {"rows": seen.counts}, alternatives=alternatives)
+    fields: dict[str, Any] = vars(fits) | {"rows": seen.counts}
+    poses = Pose(**fields, alternatives=alternatives)
     if notes:
         warnings.warn(note := " ".join(notes), FitWarning, stacklevel=2)
     return dataclasses.replace(poses[0] if is_one else poses, note=note if notes else "Converged.")  # type: ignore[return-value]
@@ -115,7 +116,7 @@ def _given(init: Any, count: int) -> np.ndarray | None:
     if init is None:
         return None
     pair = [init.get(name) for name in ("rotation", "translation")] if isinstance(init, Mapping) else init
-    if not np.iterable(pair) or len(pair) != 2 or any(part is None for part in pair):
+    if not isinstance(pair, list | tuple | np.ndarray) or len(pair) != 2 or any(part is None for part in pair):
         raise InputError("init must give both a rotation and a translation, as a dict or a pair.")
     parts = list(map(functools.partial(triples, "init"), pair))
     if any(part.shape not in ((3,), (count, 3)) for part in parts):

@@ -22,11 +22,12 @@ from mapml.selection.members import Crew, Gathering
 from mapml.status import Status
 from mapml.vision.cameras import rays_of
 from mapml.vision.centring import may_centre, uncentred
-from mapml.vision.guesses import pose_guesses
+from mapml.vision.guesses import mirror_guess, pose_guesses
 from mapml.vision.rotations import rotate, rotation_matrix, rotation_vector
 from mapml.vision.views import Views, is_robust
 
 _STEPS_BY_ROUND = (4, 5, 8, 16)
+_MIRROR = 1  # its place among the guesses
 _MERGING, _SAME = 0.15, 1e-3  # radians between two guesses: on their way, and at their ends
 
 
@@ -43,6 +44,7 @@ class Tracker:
 
     def __init__(self, model: Any, views: Views, workers: Crew) -> None:
         self._views, self._workers, self._camera = views, workers, model.function.camera
+        self._rays, self._is_robust = rays_of(self._camera, views.pixels), is_robust(model.likelihood)
         self._origins = views.centres * may_centre(model.prior)
         points = views.points + (views.centres - self._origins)[:, None]
         self._rows = cast({"x": points, "y": views.pixels, "weights": views.counted})
@@ -59,7 +61,7 @@ class Tracker:
         values, is_sound = np.where(alive, 0.0, np.inf), np.zeros(alive.shape, bool)
         if self._lockstep is not None:
             alive = self._steer(vectors, alive, values, steps)
-            outcomes, taken = self._in_groups(lambda *a: self._lockstep.solve(*a, is_near=True), vectors, alive)  # type: ignore[union-attr]
+            outcomes, taken = self._in_groups(functools.partial(self._lockstep.solve, is_near=True), vectors, alive)
             vectors[alive], values[alive], is_sound[alive] = outcomes.vector, outcomes.value, outcomes.status == 0
             steps[alive] += taken
             values = np.where(alive & np.isfinite(values), values, np.inf)
@@ -92,9 +94,7 @@ class Tracker:
     def _starts(self, given: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         """Vectors, and which are worth following."""
         views, model = self._views, self._problem.model
-        matrices, translations, errors = pose_guesses(
-            views, rays_of(self._camera, views.pixels), is_robust(model.likelihood)
-        )
+        matrices, translations, errors = pose_guesses(views, self._rays, self._is_robust)
         rotations = rotation_vector(np.nan_to_num(matrices))
         translations = translations + rotate(rotations, (self._origins - views.centres)[:, None])
         if given is not None:
@@ -117,18 +117,34 @@ class Tracker:
     def _steer(self, vectors: np.ndarray, alive: np.ndarray, values: np.ndarray, steps: np.ndarray) -> np.ndarray:
         """In rounds, dropping guesses that have arrived or joined a better one. Returns those still alive."""
         assert self._lockstep is not None
-        moving = alive.copy()
+        waiting = np.zeros(alive.shape, bool)
+        waiting[:, _MIRROR] = may_centre(self._problem.model.prior)
+        moving = alive = alive & ~waiting
         for most in _STEPS_BY_ROUND:
             ends, taken = self._in_groups(functools.partial(self._lockstep.steer, most=most), vectors, moving)
             vectors[moving], values[moving], steps[moving] = ends.vector, ends.value, steps[moving] + taken
-            moving[moving] = ~ends.has_arrived
+            unfinished = np.zeros(alive.shape, bool)
+            unfinished[moving], moving = ~ends.has_arrived, unfinished
             alive = alive & ~self._is_behind_a_twin(vectors, np.where(alive, values, np.inf), _MERGING)
+            if waiting.any():  # The mirror of a fitted pose is a better guess than that of a guess.
+                waiting[:, _MIRROR] = self._mirror(vectors, np.where(alive, values, np.inf).argmin(axis=1))
+                alive, moving, waiting = alive | waiting, moving | waiting, waiting & False
             if not (moving := moving & alive).any():
                 break
         if may_centre(self._problem.model.prior):
             where = self._where("rotation")
             vectors[..., where] = rotation_vector(rotation_matrix(vectors[..., where]))  # at most a half turn
         return alive
+
+    def _mirror(self, vectors: np.ndarray, best: np.ndarray) -> np.ndarray:
+        """Make each frame's mirror guess from its `best` one, and say whether it is worth following."""
+        vectors[:, _MIRROR] = vectors[np.arange(len(best)), best]
+        rotation, translation = self._poses(vectors[:, _MIRROR]).swapaxes(0, 1)
+        matrix, is_worthy = mirror_guess(
+            self._views, self._rays, rotation_matrix(rotation), translation, self._is_robust
+        )
+        vectors[:, _MIRROR, self._where("rotation")] = rotation_vector(np.nan_to_num(matrix))
+        return is_worthy
 
     def _in_groups(self, method: Callable[..., Any], vectors: np.ndarray, chosen: np.ndarray) -> Any:
         assert self._lockstep is not None

@@ -87,7 +87,7 @@ def is_one_view(values: Any) -> bool:
 def observations(points: Any, pixels: Any, noun: str) -> Observations:
     """`points` may be given once for all views, and without z if they lie in a plane."""
     for name, values in (("points", points), ("pixels", pixels)):
-        if not np.iterable(values) or not len(values):
+        if not hasattr(values, "__len__") or not len(values):
             raise InputError(f"{name} must hold an array for each {noun}, but is {values!r}.")
     pixels = [pixels] if is_one_view(pixels) else pixels
     points = [points] * len(pixels) if is_one_view(points) else points
