@@ -21,9 +21,9 @@ width, height = options.size
 
 truth = {}
 if options.csv:
-    table = common.read_table(options.csv, ["view", "X", "Y", "Z", "u", "v"])
-    views = [view for _, view in table.groupby("view")][:3]
-    points, pixels = ([view[columns].to_numpy() for view in views] for columns in (["X", "Y", "Z"], ["u", "v"]))
+    table = common.numbers(common.read_csv(options.csv), ["view", "X", "Y", "Z", "u", "v"], least_rows=12).T
+    views = [table[table[:, 0] == view] for view in np.unique(table[:, 0])[:3]]
+    points, pixels = [view[:, 1:4] for view in views], [view[:, 4:] for view in views]
     print(f"Data: the first {len(views)} views of {options.csv}\n")
 else:
     truth = {"fx": 800, "fy": 800, "cx": 324, "cy": 236, "k1": -0.2, "k2": 0.1, "k3": 0}

@@ -56,9 +56,9 @@ class End(NamedTuple):
 class Lockstep:
     """`size` members at a time."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, most: int = 256) -> None:
         self.problem, self._plan = problem, _plan(problem)
-        self.size = int(np.clip(_CELLS_AT_ONCE // _cells(problem), 2, 256))
+        self.size = int(np.clip(_CELLS_AT_ONCE // _cells(problem), 2, most))
         self._objective = problem.in_one_block()
 
     @staticmethod

@@ -48,8 +48,8 @@ def projection_uncertainty(calibration: Calibration, *, ax: Axes | None = None) 
         spread = np.sqrt(((slopes @ calibration.camera_covariance) * slopes).sum(axis=(-2, -1)))
         spread[np.linalg.norm(pixels_of(calibration.params, rays) - grid, axis=-1) > 0.5] = np.nan
     shading = ax.pcolormesh(*grid.transpose(2, 0, 1), spread, norm="log", shading="gouraud", cmap="viridis")
-    ax.figure.colorbar(shading, ax=ax, label="rms error, px", format="%.2g", shrink=0.8).ax.yaxis.set_minor_formatter(
-        "{x:.2g}" if np.nanmax(spread) < 10 * np.nanmin(spread) else ""
+    ax.figure.colorbar(shading, ax=ax, label="rms error, px", format="%.3g", shrink=0.8).ax.yaxis.set_minor_formatter(
+        "{x:.3g}" if np.nanmax(spread) < 10 * np.nanmin(spread) else ""
     )
     seen = np.concatenate(calibration.pixels)
     ax.scatter(seen[:, 0], seen[:, 1], s=1.5, color="w", linewidths=0)

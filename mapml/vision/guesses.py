@@ -91,14 +91,16 @@ def _is_thin(views: Views) -> np.ndarray:
 
 
 def _errors(views: Views, rays: np.ndarray, matrices: np.ndarray, translations: np.ndarray, robust: bool) -> np.ndarray:
-    count = matrices.shape[1]
-    seen = (matrices.reshape(len(views), -1, 3) @ views.points.mT).reshape(len(views), count, 3, -1)
-    x, y, depth = np.moveaxis(seen + translations[..., None], 2, 0)
-    squares = (x / depth - rays[:, None, :, 0]) ** 2 + (y / depth - rays[:, None, :, 1]) ** 2
-    squares[~(depth > 0)] = 1e6
+    # Single precision is enough to rank guesses, and halves the memory that is swept.
+    used, shape = slice(views.counts.max()), (len(views), matrices.shape[1], 3, -1)
+    points, rays, counted = views.points[:, used].mT.astype("f4"), rays[:, used].mT.astype("f4"), views.counted[:, used]
+    seen = (matrices.reshape(len(views), -1, 3).astype("f4") @ points).reshape(shape)
+    seen += translations[..., None].astype("f4")
+    misses = seen[:, :, :2] / seen[:, :, 2:] - rays[:, None, :2]
+    squares = np.where(seen[:, :, 2] > 0, misses[:, :, 0] ** 2 + misses[:, :, 1] ** 2, 1e6)
     if robust:
-        return typical(squares, views.counted, 3)
-    return np.sqrt((squares @ views.counted[..., None].astype(float))[..., 0] / views.counts[:, None])
+        return typical(squares, counted, 3).astype(float)
+    return np.sqrt((squares @ counted[..., None].astype("f4"))[..., 0] / views.counts[:, None])
 
 
 def _spread_triples(points: np.ndarray, number: int) -> np.ndarray:

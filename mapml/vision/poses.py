@@ -15,9 +15,10 @@ from mapml.selection.members import Gathering, crew
 from mapml.vision.cameras import Viewpoint, intrinsics, triples
 from mapml.vision.rotations import tangent_jacobian
 from mapml.vision.tracking import Rivals, Tracker
-from mapml.vision.views import is_one_view, noise_model, observations
+from mapml.vision.views import Views, is_one_view, noise_model, observations
 
 _SHORTEST = 24  # points that a frame is padded to
+_FRAMES_PER_JOB = 512
 _AMBIGUOUS = 3.0  # nats
 
 
@@ -76,7 +77,7 @@ def estimate_pose(
         camera: as for `project`. It is taken as exact.
         likelihood: Gaussian by default, with a `sigma` per frame. Student-t withstands mismatches.
         prior: on `rotation`, `translation` or `sigma`, the same for every frame.
-        init: a pose to try as well, such as the last frame's: a dict, a pair or a `Pose`. It may have a row for each frame.
+        init: a pose to try as well, as a dict, a pair or a `Pose`. It may have a row for each frame.
 
     A flat target far away looks much the same in two poses. The other is in `alternatives`, and a `FitWarning`
     says if it is within 3 nats.
@@ -87,11 +88,21 @@ def estimate_pose(
         raise InputError("camera must be a single camera, with one number for each parameter.")
     start = {"rotation": np.zeros(3), "translation": np.array([0.0, 0, 1])}
     model = Model(Viewpoint.of(camera), noise_model(likelihood), prior, init=start, rowwise=True)
-    given, found, rivals = _given(init, count), Gathering(count), []
+    given, found = _given(init, count), Gathering(count)
     with crew("estimate_pose", count, None, progress) as workers:
-        for frames, views in seen.by_length(_SHORTEST):
-            tracker = Tracker(model, views, workers)
-            rivals.append(tracker.solve(found, frames, None if given is None else given[frames]))
+
+        def track(job: tuple[np.ndarray, Views]) -> Rivals:
+            frames, views = job
+            rivals = Tracker(model, views).solve(found, frames, None if given is None else given[frames])
+            workers.advance(len(frames))
+            return rivals
+
+        jobs = [
+            (frames[some], views[some])
+            for frames, views in seen.by_length(_SHORTEST)
+            for some in np.array_split(np.arange(len(frames)), -(-len(frames) // _FRAMES_PER_JOB))
+        ]
+        rivals = workers.map(track, jobs)
     fits = found.fit("frames")
     alternatives = _by_frame(rivals, count)
     notes = [fits.message] * (not fits.converged.all())

@@ -18,7 +18,7 @@ from mapml.objective.distributions import is_distribution, typical_value
 from mapml.objective.problem import pose
 from mapml.objective.regions import region
 from mapml.objective.rows import take
-from mapml.selection.members import Crew, Gathering
+from mapml.selection.members import Gathering
 from mapml.status import Status
 from mapml.vision.cameras import rays_of
 from mapml.vision.centring import may_centre, uncentred
@@ -27,6 +27,7 @@ from mapml.vision.rotations import rotate, rotation_matrix, rotation_vector
 from mapml.vision.views import Views, is_robust
 
 _STEPS_BY_ROUND = (4, 5, 8, 16)
+_AT_ONCE = 64  # few, so that a lone frame or the last slow ones cost little
 _MIRROR = 1  # its place among the guesses
 _MERGING, _SAME = 0.15, 1e-3  # radians between two guesses: on their way, and at their ends
 
@@ -42,8 +43,8 @@ class Rivals(NamedTuple):
 class Tracker:
     """For frames that are padded to one length. Arrays of guesses have the leading axes frame and guess."""
 
-    def __init__(self, model: Any, views: Views, workers: Crew) -> None:
-        self._views, self._workers, self._camera = views, workers, model.function.camera
+    def __init__(self, model: Any, views: Views) -> None:
+        self._views, self._camera = views, model.function.camera
         self._rays, self._is_robust = rays_of(self._camera, views.pixels), is_robust(model.likelihood)
         self._origins = views.centres * may_centre(model.prior)
         points = views.points + (views.centres - self._origins)[:, None]
@@ -52,7 +53,7 @@ class Tracker:
         shapes = {name: _centre(model.prior[name]) for name in model.init if name not in init}
         bound, data = prepare(model.replace(init=init | shapes), points[0], views.pixels[0], np.ones(points.shape[1]))
         self._problem = pose(bound, data, with_prior=bool(model.prior))
-        self._lockstep = Lockstep(self._problem) if not self._problem.has_corners else None
+        self._lockstep = Lockstep(self._problem, _AT_ONCE) if not self._problem.has_corners else None
 
     def solve(self, found: Gathering, frames: np.ndarray, given: np.ndarray | None) -> Rivals:
         """Put each frame's best fit in `found`, at `frames`."""
@@ -71,18 +72,15 @@ class Tracker:
                 chosen = take(outcomes, (np.cumsum(alive).reshape(alive.shape) - 1)[owners, best][done])
                 chosen = uncentred(self._problem, chosen, self._origins[done])
                 found.put(frames[done], assemble(self._problem, chosen, steps[owners, best][done], True)[0])
-                self._workers.advance(int(done.sum()))
         else:
             best, done = 0 * owners, np.zeros(len(frames), bool)
 
-        def alone(frame: int) -> None:
+        for frame in np.flatnonzero(~done).tolist():
             outcomes = self._one_by_one(found, frame, frames[frame], vectors[frame][alive[frame]])
             vectors[frame, alive[frame]] = [outcome.vector for outcome in outcomes]
             values[frame, alive[frame]] = [outcome.value for outcome in outcomes]
             is_sound[frame, alive[frame]] = [outcome.status == Status.CONVERGED for outcome in outcomes]
             best[frame] = values[frame].argmin()
-
-        self._workers.map(alone, np.flatnonzero(~done).tolist(), counted=True)
         values[owners, best] = np.minimum(values[owners, best], np.nextafter(values.min(axis=1), -np.inf))
         is_rival = is_sound & ~self._is_behind_a_twin(vectors, values, _SAME)
         is_rival[owners, best] = False
@@ -150,7 +148,7 @@ class Tracker:
         assert self._lockstep is not None
         starts, owners, size = vectors[chosen], np.nonzero(chosen)[0], self._lockstep.size
         runs = [slice(first, first + size) for first in range(0, len(starts), size)]
-        groups = self._workers.map(lambda run: method(starts[run], take(self._rows, owners[run])), runs)
+        groups = [method(starts[run], take(self._rows, owners[run])) for run in runs]
         return jax.tree.map(lambda *pieces: np.concatenate(pieces), *groups)
 
     def _one_by_one(self, found: Gathering, frame: int, place: int, starts: np.ndarray) -> list[Outcome]:

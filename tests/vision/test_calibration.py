@@ -5,6 +5,7 @@ import os
 import runpy
 import sys
 
+import cv2
 import matplotlib.pyplot as plt
 import numpy as np
 import numpyro.distributions as dist
@@ -117,8 +118,6 @@ def test_a_solid_target_far_from_the_origin_needs_no_guess(focal, k1):
 
 
 def test_hundreds_of_unequal_views_have_errors_that_match_opencv():
-    import cv2
-
     pixels = [seen[: 20 + view % 35].astype("f4") for view, seen in enumerate(simulated(0, views=170))]
     points = [BOARD[: len(seen)].astype("f4") for seen in pixels]
     fit = vision.calibrate(points, pixels, SIZE, fixed={"k3": 0})
@@ -170,7 +169,7 @@ def test_any_grouped_function_equals_the_same_function_written_out():
         ([BOARD] * 4, simulated(0), {}, "4 views, but pixels has 5"),
         (BOARD[[0, 1, 9, 10]], simulated(0)[:2, [0, 1, 9, 10]], {}, "too few for"),
         (BOARD, np.where(np.arange(54)[:, None] == 7, np.nan, simulated(0)), {}, r"pixels\[0\] has NaN at row 7"),
-        (BOARD, simulated(0) + [150, 0], {"image_size": (480, 640)}, r"\(width, height\)"),
+        (BOARD, simulated(0) + np.array([150, 0]), {"image_size": (480, 640)}, r"\(width, height\)"),
         (BOARD, simulated(0), {"distortion": ["k4"]}, "k4"),
         (BOARD, simulated(0), {"fixed": {"fz": 1}}, "fz"),
     ],
