@@ -2,8 +2,10 @@
 
 import functools
 import os
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,6 +17,8 @@ T = TypeVar("T")
 
 _CELLS_PER_STRETCH = 1 << 17  # stays in a core's cache
 _STRETCHES_PER_THREAD = 16
+_LOCK = threading.Lock()
+_LIMITS: list[Any] = []
 
 
 def stretches(table: Array) -> list[slice]:
@@ -52,9 +56,17 @@ def _by_thread(runs: list[slice], function: Callable[[list[slice]], Any]) -> lis
     return for_each(shares, function)
 
 
-def one_blas_thread() -> Any:
-    """A context for small products, or work that brings its own threads: idle BLAS threads would spin beside it."""
-    return _libraries().limit(limits=1, user_api="blas")
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """For small products, or work that brings its own threads: idle BLAS threads would spin beside it."""
+    with _LOCK:  # The setting is the whole process's, so the last thread to leave restores what the first found.
+        _LIMITS.append(_LIMITS[0] if _LIMITS else _libraries().limit(limits=1, user_api="blas"))
+    try:
+        yield
+    finally:
+        with _LOCK:
+            if (limit := _LIMITS.pop()) and not _LIMITS:
+                limit.restore_original_limits()
 
 
 @functools.cache

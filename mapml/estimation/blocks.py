@@ -16,6 +16,7 @@ from mapml.objective.curvature import Order
 from mapml.objective.density import Objective
 from mapml.objective.layout import DENSE_UP_TO
 from mapml.solvers import loop
+from mapml.solvers.geometry import Geometry
 from mapml.solvers.matrices import Arrowhead
 from mapml.solvers.plain_newton import PlainState, initial_state, plain_newton
 from mapml.status import Status
@@ -109,7 +110,7 @@ def _verdict(search: Search, state: PlainState, vector: Array, order: Array, nat
     faded = (diagonal < 1e-7 * state.metric**2)[back] & free
     collapsed = bool(diagnosis.has_collapsed(problem, point.report, 0.0))
     status = diagnosis.first_that_holds(
-        (collapsed and not diagnosis.residuals_vanish(point.report), Status.NO_OPTIMUM),
+        (collapsed and diagnosis.is_degenerate(problem, point.report, free), Status.NO_OPTIMUM),
         (collapsed and not weak.any(), Status.EXACT_FIT),
         (faded.any() and (arrived or search.exhausted), Status.NO_OPTIMUM),
         (not arrived and search.exhausted, Status.MAX_STEPS),
@@ -118,6 +119,10 @@ def _verdict(search: Search, state: PlainState, vector: Array, order: Array, nat
     )
     outcome = Outcome.without_axes(vector, point.value - gap * arrived, point.report, status, gap)
     suspects = faded | (collapsed & problem.is_noise)
+    if problem.is_density and len(vector) <= DENSE_UP_TO:  # A sampler measures distances between modes with it.
+        metric = np.sqrt(abs(diagonal))[back]
+        lengths = np.linalg.norm(metric[:, None] * axes[back], axis=0)
+        outcome = outcome._replace(geometry=cast(Geometry(axes[back], np.linalg.inv(axes[back]), metric, lengths)))
     return outcome._replace(axes=cast(axes[back] * free[:, None]), weak=weak, suspects=suspects)
 
 

@@ -117,6 +117,13 @@ def only_interpolates(problem: Problem, free: Array, weak: Array) -> Array:
     return (spare_targets(problem, free, weak) <= 0) & problem.with_prior
 
 
+def is_degenerate(problem: Problem, report: Report, free: Array, weak: Array | None = None) -> Array:
+    """Whether a collapse of the noise's scale is no answer, rather than an exact fit."""
+    return ~is_exact_fit(problem, report) | only_interpolates(
+        problem, free, np.zeros(0, bool) if weak is None else weak
+    )
+
+
 def _slope_along(point: Point, axes: Array) -> Array:
     """The part of the slope that lies along some orthonormal axes."""
     whitened = point.geometry.root @ axes

@@ -139,7 +139,7 @@ def _judge_on_kinks(search: Search, problem: Problem, vector: Array, best: _Stag
     point = search.beside(problem.softened()).at(vector)
     point = point._replace(geometry=geometry, slope=0 * point.slope)
     weak, collapsed = is_flat(point.geometry), diagnosis.has_collapsed(problem, point.report, 0.0)
-    no_answer = ~diagnosis.residuals_vanish(point.report) | diagnosis.only_interpolates(problem, problem.free, weak)
+    no_answer = diagnosis.is_degenerate(problem, point.report, problem.free, weak)
     status = diagnosis.first_that_holds(
         (collapsed & no_answer, Status.NO_OPTIMUM), (weak.any(), Status.NOT_IDENTIFIED), (collapsed, Status.EXACT_FIT)
     )

@@ -116,9 +116,8 @@ def _verdict(search: Search, vector: Array, whiten: Whitening, proof: Certificat
             # What is flat for a linear function is so everywhere. If it was not at the start, it has run off.
             fading = not _flat_coordinates(problem.objective, problem.start, Whitener(problem)(problem.start)).any()
             heading = flat
-    no_rows_spare = diagnosis.only_interpolates(problem, problem.free, np.zeros(0, bool))
     status = diagnosis.first_that_holds(
-        (collapsed & (no_rows_spare | ~diagnosis.residuals_vanish(proof.report)), Status.NO_OPTIMUM),
+        (collapsed & diagnosis.is_degenerate(problem, proof.report, problem.free), Status.NO_OPTIMUM),
         (falling.any() | (fading & (heading & (problem.edges == 0)).any()), Status.NO_OPTIMUM),
         (flat.any(), Status.NOT_IDENTIFIED),
         (collapsed, Status.EXACT_FIT),
@@ -127,14 +126,13 @@ def _verdict(search: Search, vector: Array, whiten: Whitening, proof: Certificat
     )
     suspects = falling | flat | (fading & heading) | (collapsed & problem.is_noise)
     lowest = xp.where(xp.isfinite(proof.value), proof.value, np.inf)
-    none = np.zeros(len(vector), int)
-    return Outcome(vector, lowest, proof.report, status, proof.decrement, None, None, np.zeros(0, bool), suspects, none)
+    return Outcome.without_axes(vector, lowest, proof.report, status, proof.decrement)._replace(suspects=suspects)
 
 
 def _abandoned(problem: Problem, vector: Array, suspects: Array) -> Outcome:
     lowest, report = to_host(_evaluate(problem.objective, vector))
-    status, none = np.int32(Status.NO_OPTIMUM), np.zeros(len(vector), int)
-    return Outcome(vector, lowest, Report(*report), status, cast(np.inf), None, None, np.zeros(0, bool), suspects, none)
+    outcome = Outcome.without_axes(vector, lowest, Report(*report), np.int32(Status.NO_OPTIMUM), cast(np.inf))
+    return outcome._replace(suspects=suspects)
 
 
 def _prove(search: Search, vector: Array, whiten: Whitening) -> Certificate:

@@ -214,10 +214,9 @@ def _verdict(search: Search, point: _Point, step: _Step, arrived: bool, is_sharp
     collapsed = bool(diagnosis.has_collapsed(problem, point.report, 0.0))
     falling = diagnosis.falls_to_bound(problem, point.vector) | (problem.is_noise & _is_saturated(problem, point))
     held = on_corner(step.target if arrived else point.vector, point.corners) & problem.free
-    interpolates = diagnosis.only_interpolates(problem, problem.free & ~held, np.zeros(0, bool))
     runaway = (move > 0.1 * move.max()) & (problem.edges == 0) & (arrived and not is_sharp and not collapsed)
     status = diagnosis.first_that_holds(
-        (collapsed and (interpolates or not diagnosis.residuals_vanish(point.report)), Status.NO_OPTIMUM),
+        (collapsed and diagnosis.is_degenerate(problem, point.report, problem.free & ~held), Status.NO_OPTIMUM),
         (collapsed, Status.EXACT_FIT),
         (falling.any() or runaway.any(), Status.NO_OPTIMUM),
         (not arrived and search.exhausted, Status.MAX_STEPS),

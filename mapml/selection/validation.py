@@ -137,6 +137,7 @@ def _families(models: Mapping[Any, Model], given: tuple[Any, ...], shared: bool)
         kin = (f for f, first in zip(families, firsts, strict=True) if differ_only_in_scales(first, model))
         if not (shared and can_share_rows(model)) or (family := next(kin, None)) is None:
             bound, data = prepare(model, *given)
+            bound = bound if isinstance(bound.likelihood, Classifier) else model  # Only classes come from all rows.
             families.append(
                 family := _Family(
                     [], [model.replace(likelihood=bound.likelihood)], data._replace(y=array("y", given[1]))

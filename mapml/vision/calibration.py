@@ -27,8 +27,8 @@ from mapml.vision.guesses import pose_guesses
 from mapml.vision.rotations import rotation_matrix, rotation_vector, turned
 from mapml.vision.views import Observations, is_robust, noise_model, observations
 
-_MOST_STEPS = 600
 _VAGUE = 0.2  # a focal length with this relative error is noise: the valley that it lies in is far from straight
+_PARALLEL = 0.01  # radians
 _OUTLYING = 10  # robust standard deviations
 
 
@@ -84,6 +84,7 @@ def calibrate(
     fixed: Any = None,
     *,
     progress: bool | None = None,
+    max_steps: int = 600,
 ) -> Calibration:
     """The camera, and its pose in each view, from where known points were seen. No starting guess is needed.
 
@@ -107,7 +108,7 @@ def calibrate(
                 f"{len(y)} points give {y.size} numbers, too few for {problem.free.sum()} parameters. Add points or "
                 "views, estimate less distortion, or give a prior."
             )
-        options = Options(progress, max_steps=_MOST_STEPS)
+        options = Options(progress, max_steps=max_steps)
         attempt = find_mode(problem, options)[0]
         if attempt.outcome.axes is None:
             raise InputError("Noise or priors with a kink take up to 1,000 parameters. Use likelihoods.student_t().")
@@ -241,7 +242,7 @@ def _calibration(fit: Fit, seen: Observations, covariance: np.ndarray, image_siz
     far = np.flatnonzero(distances > max(_OUTLYING * np.median(distances) / np.sqrt(np.log(4)), 1e-3))
     far = far[np.argsort(-distances[far])]
     outliers = np.stack([seen.view[far], far - seen.firsts[seen.view[far]]], axis=1)
-    fit = _with_honest_focal_length(fit, covariance)
+    fit = _with_honest_focal_length(fit, covariance, in_camera, seen)
     if len(far):
         named = listing((f"point {point} of view {view}" for view, point in outliers), 3)
         advice = (
@@ -263,10 +264,16 @@ def _calibration(fit: Fit, seen: Observations, covariance: np.ndarray, image_siz
     )
 
 
-def _with_honest_focal_length(fit: Fit, covariance: np.ndarray) -> Fit:
-    """A board that faces the camera leaves focal length and distance free to trade, held only by the noise."""
+def _with_honest_focal_length(fit: Fit, covariance: np.ndarray, in_camera: np.ndarray, seen: Observations) -> Fit:
+    """A board that faces the camera, or is always tilted alike, leaves its distance and the focal length free to trade."""
     focal = np.array([fit.params["fx"], fit.params["fy"]])
-    if (np.sqrt(covariance.diagonal()[:2]) < _VAGUE * focal).all() or {"fx", "fy"} & set(fit.model.prior):
+    within = in_camera - (np.add.reduceat(in_camera, seen.firsts) / seen.counts[:, None])[seen.view]
+    depths = np.linalg.eigvalsh(within.T @ within)
+    # Parallel planes fix two of the four numbers of a pinhole. Distortion that fits the noise would seem to fix more.
+    is_parallel = depths[0] < _PARALLEL**2 * depths[1] and (covariance.diagonal()[:4] > 0).sum() > 2
+    is_parallel = is_parallel and not {"cx", "cy"} <= set(fit.model.prior)
+    is_clear = (np.sqrt(covariance.diagonal()[:2]) < _VAGUE * focal).all() and not is_parallel
+    if is_clear or {"fx", "fy"} & set(fit.model.prior):
         return fit
     assert fit.variances is not None
     is_vague = np.array([name.startswith(("f", "translation", "k")) for name in fit.names]) & (fit.variances != 0)

@@ -99,6 +99,11 @@ def test_a_board_that_faces_the_camera_gives_no_focal_length(seed):
     assert fit.std_errors["fx"] == np.inf and fit.rms < 0.16
 
 
+def test_one_tilt_is_not_enough_either():
+    pixels = np.random.default_rng(0).normal(simulated(0)[0], 0.1, (5, 54, 2))
+    failing(vision.calibrate, Status.NOT_IDENTIFIED, "in different directions", BOARD, pixels, SIZE)
+
+
 def test_intervals_cover_nine_times_in_ten():
     intervals = [vision.calibrate(BOARD, simulated(seed), SIZE).interval(0.9) for seed in range(300)]
     assert 0.86 < np.mean([low["fx"] < 800 < high["fx"] for low, high in intervals]) < 0.94
@@ -156,6 +161,8 @@ def test_any_grouped_function_equals_the_same_function_written_out():
     fit, expected = mapml.fit_map(model, x, y), mapml.fit_map(plain, x, y)
     assert_allclose(fit.params["level"], expected.params["level"], atol=1e-8)
     assert_allclose(fit.covariance, expected.covariance, atol=1e-7)
+    draws = mapml.sample_posterior(model, x, y, chains=2)
+    assert_allclose(draws.std["slope"], fit.std_errors["slope"], rtol=0.1)
     with pytest.raises(InputError, match="has 12 at row"):
         mapml.fit_map(model, x | {"patient": x["patient"] + 1}, y)
 
