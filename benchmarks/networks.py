@@ -79,11 +79,12 @@ WORKLOADS = [Workload(NAME, training_set, CONTESTANTS, test_loss, 0.01)] if pict
 
 
 def convnet():
-    data, started = fashion(), time.perf_counter()
+    data, started = fashion(), np.array([time.perf_counter(), time.process_time()])
     model = mapml.Model(functions.convnet([16, 32]), likelihoods.categorical(), UNIT_PRIOR)
-    fit = mapml.fit_map(model, data.x_train, data.y_train)
-    seconds, accuracy = time.perf_counter() - started, np.mean(mapml.predict(fit, data.x_test).labels == data.y_test)
-    print(f"Fashion-MNIST ConvNet: accuracy {accuracy:.4f} after {seconds:.0f} s, compilation included")
+    fit = mapml.fit_map(model, data.x_train, data.y_train, epochs=5)
+    wall, cpu = [time.perf_counter(), time.process_time()] - started
+    accuracy = np.mean(mapml.predict(fit, data.x_test).labels == data.y_test)
+    print(f"Fashion-MNIST ConvNet: accuracy {accuracy:.4f} after {wall:.0f} s ({cpu:.0f} CPU-s), compilation included")
     return accuracy >= 0.91
 
 
