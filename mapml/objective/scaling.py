@@ -48,7 +48,7 @@ Path = tuple[Any, ...]
 class Scaling:
     """A linear map from steps, in which 1 is a large move, to changes in unconstrained pieces by slot."""
 
-    units: list[Array | None]
+    units: list[Array]
     centres: list[Array]  # of the inputs to a kernel, about which it turns so that its bias need not follow
     shears: tuple[tuple[int, int], ...] = static()  # the slots of each such kernel and bias
 
