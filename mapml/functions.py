@@ -14,10 +14,11 @@ import scipy.special
 from mapml.arrays import Array, Params, Tree, as_array, as_float, is_traced, namespace, record, static
 from mapml.data import as_columns, numbers, row_count, table_of
 from mapml.errors import InputError
+from mapml.groups import grouped
 from mapml.model import ReadyFunction
 from mapml.networks import Network, convnet, mlp
 
-__all__ = ["add", "basis", "convnet", "linear", "mlp", "polynomial"]
+__all__ = ["add", "basis", "convnet", "grouped", "linear", "mlp", "polynomial"]
 
 MAX_MONOMIALS = 5000
 
