@@ -24,8 +24,11 @@ from mapml.status import Status
 _NOISE_STEPS = 50
 
 
-def solve(search: Search, start: Array, tolerance: float | None) -> Outcome:
-    """The stages of `dense.solve`, which also takes over a small problem that does not end at a plain mode."""
+def solve(search: Search, start: Array, tolerance: float | None, in_full: bool = False) -> Outcome:
+    """The stages of `dense.solve`, which also takes over a small problem that does not end at a plain mode.
+
+    `in_full` asks for every axis of the covariance even above the dense limit.
+    """
     problem, grouping = search.problem, arrowhead.grouping_of(search.problem)
     objective, noise = problem.in_one_block(), problem.free & problem.is_noise
     order, nats = np.append(grouping.shared, grouping.local), (tolerance or diagnosis.polished()) * len(start)
@@ -51,9 +54,9 @@ def solve(search: Search, start: Array, tolerance: float | None) -> Outcome:
     state = run(start, problem.free, Order.GAUSS_NEWTON, nats if problem.is_regression else max(nats, 1e-3))
     if not problem.is_regression:
         state = run(stepped(state), problem.free, Order.EXACT, nats)
-    outcome = _verdict(search, state, stepped(state), order, nats)
+    outcome = _verdict(search, state, stepped(state), order, nats, in_full or len(start) <= DENSE_UP_TO)
     if len(start) > DENSE_UP_TO:
-        return outcome._replace(axes=None) if problem.is_density else outcome
+        return outcome._replace(axes=None) if problem.is_density and not in_full else outcome
     if outcome.status in (Status.CONVERGED, Status.MAX_STEPS) or not np.isfinite(outcome.value):
         return outcome
     return dense.finish(search, (outcome.vector, None), None)
@@ -99,12 +102,12 @@ def _leg(
     return loop.advance(solver, measured, run, tolerance, limit, lambda state: objective_at(state.point, profile))
 
 
-def _verdict(search: Search, state: PlainState, vector: Array, order: Array, nats: float) -> Outcome:
+def _verdict(search: Search, state: PlainState, vector: Array, order: Array, nats: float, in_full: bool) -> Outcome:
     problem, point, back = search.problem, state.point, np.argsort(order)
     gap, free = float(_step(state)[1]), problem.free
     if not np.isfinite(point.value):
         return Outcome.without_axes(vector, np.inf, point.report, np.int32(Status.STALLED), np.inf)
-    axes, weak, curves_down, diagonal = _axes(point.curvature, len(vector) <= DENSE_UP_TO)
+    axes, weak, curves_down, diagonal = _axes(point.curvature, in_full)
     arrived = state.gap <= max(nats, 1e-6 * state.stuck) and not curves_down
     # On the way to infinity or to a bound, the curvature fades with the slope.
     faded = (diagonal < 1e-7 * state.metric**2)[back] & free

@@ -265,7 +265,7 @@ def _calibration(fit: Fit, seen: Observations, covariance: np.ndarray, image_siz
 
 
 def _with_honest_focal_length(fit: Fit, covariance: np.ndarray, in_camera: np.ndarray, seen: Observations) -> Fit:
-    """A board that faces the camera, or is always tilted alike, leaves its distance and the focal length free to trade."""
+    """A board that faces the camera, or is always tilted alike, lets the focal length trade against distance."""
     focal = np.array([fit.params["fx"], fit.params["fy"]])
     within = in_camera - (np.add.reduceat(in_camera, seen.firsts) / seen.counts[:, None])[seen.view]
     depths = np.linalg.eigvalsh(within.T @ within)
