@@ -12,11 +12,13 @@ import optax
 from mapml.arrays import Array, Params, cast, host_random, working_dtype
 from mapml.data import check_count
 from mapml.errors import FitWarning, InputError, listing
-from mapml.estimation import uncertainty
+from mapml.estimation import blocks, uncertainty
 from mapml.estimation.modes import Options, describe, find_mode
+from mapml.estimation.search import Search
 from mapml.estimation.training import outcome_at
 from mapml.model import Model
 from mapml.networks import networks_in
+from mapml.objective.arrowhead import is_grouped
 from mapml.objective.density import Objective
 from mapml.objective.distributions import is_kinked, unwrapped
 from mapml.objective.layout import DENSE_UP_TO
@@ -76,7 +78,8 @@ def fit_laplace(
     with posterior_problem(model, x, y, weights, dtype, options.in_batches or fit is not None) as problem:
         check_smooth(problem)
         kind, is_given = curvature_for(problem, curvature), fit is not None or optimizer or options.in_batches
-        if kind == "dense" and problem.space.size <= DENSE_UP_TO and not (is_given or networks_in(problem.model)):
+        has_hessian = problem.space.size <= DENSE_UP_TO or is_grouped(problem)
+        if kind == "dense" and has_hessian and not (is_given or networks_in(problem.model)):
             posterior, warn = _by_hessian(problem, options, draws or _DRAWS)
         else:
             fitting = np.clip(_BYTES_OF_DRAWS // (problem.space.size * working_dtype().itemsize), _FEWEST_DRAWS, _DRAWS)
@@ -115,6 +118,9 @@ def centre_of(problem: Problem, options: Options, fit: Fit | None) -> Centre:
 
 def _by_hessian(problem: Problem, options: Options, draws: int) -> tuple[Posterior, bool]:
     attempt = find_mode(problem, options)[0]
+    if attempt.outcome.axes is None:
+        in_full = blocks.solve(Search(problem, options.max_steps), attempt.outcome.vector, None, in_full=True)
+        attempt = attempt._replace(outcome=in_full)
     mode, converged = attempt.outcome, bool(attempt.outcome.status <= Status.EXACT_FIT)
     frame = at_mode(problem, mode)
     positions = standard_normal(draws, frame.dimensions, host_random(options.key))

@@ -13,6 +13,7 @@ from mapml.arrays import Array, Params, cast, host_random, to_host, working_dtyp
 from mapml.errors import InputError, listing
 from mapml.likelihoods import Classifier
 from mapml.networks import ConvNet, networks_in
+from mapml.objective.arrowhead import is_grouped
 from mapml.objective.density import Objective
 from mapml.objective.distributions import unwrapped
 from mapml.objective.layout import DENSE_UP_TO, widest_row
@@ -35,6 +36,14 @@ _WORK_PER_ROW = 1 << 24  # multiplications that more tangents than the fewest ma
 def curvature_for(problem: Problem, asked: str | None) -> str:
     """The structure to use, which is a key of `TITLES`."""
     networks, size = networks_in(problem.model), problem.space.size
+    if asked is None and is_grouped(problem):
+        # Separate blocks would ignore how the groups make up for the shared parameters, and understate their errors.
+        if size > MOST_SIDE:
+            raise InputError(
+                f"fit_laplace takes up to {MOST_SIDE:,} parameters of a grouped model, not {size:,}. The standard "
+                "errors of fit_map are those of the same Gaussian, at any size."
+            )
+        return "dense"
     if asked is None:
         # Over all its layers a classifier is too unsure even of rows like its own, and a ConvNet slow to predict.
         is_classifier = isinstance(problem.model.likelihood, Classifier)

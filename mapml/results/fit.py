@@ -131,7 +131,8 @@ class Fit(Result):
     def _flat_errors(self) -> Array:
         if self.variances is None:
             raise InputError(
-                "This fit has no standard errors: they were switched off, or it has over 1,000 parameters."
+                "This fit has no standard errors: they were switched off, or it is a network, was trained in "
+                "minibatches, or has over 1,000 parameters."
             )
         return namespace(self.variances).sqrt(self.variances)
 
