@@ -52,7 +52,7 @@ def test_the_density_and_its_samples_are_those_of_the_components(correlated):
     assert_allclose(samples.T @ samples / len(samples), second, atol=0.03 * second.max())
 
 
-@pytest.mark.parametrize(("unit", "offset"), [(1, 0), (1e-6, 0), (1e3, -50)])
+@pytest.mark.parametrize(("unit", "offset"), [(1, 0), (1e-6, 0), (1e3, -50), (1e8, 0)])
 def test_a_collapse_is_no_optimum_in_any_units(unit, offset):
     y = np.array([-1, -0.5, 0, 0.5, 1, 6]) * unit + offset
     cause = f"collapsed onto 1 row around y = {y[-1]:g},.* floor of {0.75 * unit * np.finfo(float).eps ** 0.6:.2g}"

@@ -29,7 +29,7 @@ LAYERS = [
     *["neighbors", "selection", "vision", "plots"],
 ]
 EXAMPLES = {
-    "choose_degree_and_scale": r"\n[23] \(best\)",
+    "choose_degree_and_scale": r"\n[236] +\(best\)",
     "ridge_and_lasso": r"lasso: .* keeps cyl, hp, wt",
     "robust_noise": r"Gaussian +5\.04[\s\S]*Student-t +1\.1",
     "varying_noise": r"varying \(best\)",

@@ -86,7 +86,7 @@ def describe(problem: Problem, outcome: Outcome) -> str | None:
         f"around y = {_shown(place, 6)}, and the density grows without limit as its scale shrinks. Only a floor of "
         f"{_shown(likelihood.floor(), 2)}, set by the spread of y, would stop it. Use fewer components, or a prior on "
         "the parameters behind the log scales. If y is rounded, add noise of that size."
-    )
+    ) + " A network that is stopped early, with epochs, seldom gets this far." * bool(networks_in(problem.model))
 
 
 def _commonest(y: Array) -> Array:

@@ -52,6 +52,9 @@ def judge(
     )
     trusted = xp.where(arrived, _slope_along(point, axes * (~weak & ~saddle)), 0)
     outcome = accept(point._replace(slope=trusted), free, status)._replace(gap=point.decrement)
+    if may_hold(weak):  # Beside an axis that long, even a tiny slope can make the last step a leap.
+        has_leapt = ~(search.at(outcome.vector).value < point.value + SAME_VALUE) & weak.any() & ~collapsed
+        outcome = outcome._replace(vector=xp.where(has_leapt, point.params, outcome.vector))
     suspects = falling | (collapsed & problem.is_noise)
     return outcome._replace(axes=axes, weak=weak | saddle, suspects=suspects, pinned=pinned)
 

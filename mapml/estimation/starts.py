@@ -12,6 +12,7 @@ import numpy as np
 from mapml.arrays import Array, as_key, cast, choose, host_random, namespace, to_host, under_trace
 from mapml.estimation import components, dense, diagnosis
 from mapml.estimation.search import Outcome, Search
+from mapml.likelihoods import Gaussian
 from mapml.objective.curvature import Order
 from mapml.objective.distributions import sample_like
 from mapml.objective.problem import Problem
@@ -129,6 +130,13 @@ def _regrouped(problem: Problem, attempt: Callable[[Array], Attempt], first: Att
         return components.checked(few, dense.solve(Search(few, _SCOUTING_STEPS), cast(start), None))
 
     best = known = first.outcome if few is problem else scout(first.outcome.vector)
+    if (
+        not problem.is_linear
+        and best.status != Status.CONVERGED
+        and not components.census(few, best.vector).collapsed.any()
+    ):
+        found = scout(_on_clusters(few))
+        best = found if diagnosis.improves(found, best) else best
     random, size, work = host_random(key), problem.space.size, few.objective.rows.count * problem.space.size**2
     for turn in range(int(np.clip(_SCOUTING_WORK / work, _FEWEST_SCOUTS, _MOST_SCOUTS))):
         hub = problem.start if turn % 2 or best.status == Status.NO_OPTIMUM else best.vector
@@ -139,6 +147,18 @@ def _regrouped(problem: Problem, attempt: Callable[[Array], Attempt], first: Att
         is_sound = rows.min() > 2 * size / len(rows) or best.status > Status.EXACT_FIT
         best = found if is_sound and diagnosis.improves(found, best) else best
     return first if best is known else _better(first, attempt(best.vector))
+
+
+def _on_clusters(problem: Problem) -> Array:
+    """Parameters whose outputs are nearest to a ready function's start, for a custom one that began far from y."""
+    likelihood, (_, y, weights) = problem.objective.likelihood, problem.data
+    outputs = likelihood.baseline(y, weights)
+    moves = abs(likelihood.baseline(y + likelihood.spread, weights) - outputs)  # Only the means move.
+    noise = Gaussian(np.where(moves > 0.5 * likelihood.spread.min(), moves, 1.0))
+    matching = problem.with_data(problem.data._replace(y=outputs + np.zeros((*y.shape[: max(y.ndim - 1, 1)], 1))))
+    objective = dataclasses.replace(matching.objective, likelihood=cast(noise), priors=(), jacobian=None)
+    search = Search(dataclasses.replace(matching, objective=objective), _SCOUTING_STEPS)
+    return search.newton(problem.start, problem.free, Order.GAUSS_NEWTON, 1e-3).params
 
 
 def _reach(problem: Problem, vector: Array) -> Array:

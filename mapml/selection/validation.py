@@ -46,7 +46,9 @@ class Validation(Tabular):
     def table(self) -> Table:
         rows = [
             [
-                f"{key}" + " (best)" * (key == self.best) + " (not converged)" * (not self.converged[key]),
+                (f"{key:.4g}" if isinstance(key, float) else f"{key}")
+                + " (best)" * bool(key == self.best)
+                + " (not converged)" * (not self.converged[key]),
                 number(self.mean[key], self.error[key], 4),
                 *(number(value, digits=3) for value in (self.error[key], *self.behind[key])),
             ]

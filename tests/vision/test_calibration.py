@@ -178,7 +178,7 @@ def test_any_grouped_function_equals_the_same_function_written_out():
         ([BOARD] * 4, simulated(0), {}, "4 views, but pixels has 5"),
         (BOARD[[0, 1, 9, 10]], simulated(0)[:2, [0, 1, 9, 10]], {}, "too few for"),
         (BOARD, np.where(np.arange(54)[:, None] == 7, np.nan, simulated(0)), {}, r"pixels\[0\] has NaN at row 7"),
-        (BOARD, simulated(0) + np.array([150, 0]), {"image_size": (480, 640)}, r"\(width, height\)"),
+        (BOARD, simulated(0), {"image_size": (480, 640)}, r"\(width, height\)"),
         (BOARD, simulated(0), {"distortion": ["k4"]}, "k4"),
         (BOARD, simulated(0), {"fixed": {"fz": 1}}, "fz"),
     ],
