@@ -17,7 +17,7 @@ def camera_guess(sets: list[Views], image_size: np.ndarray, robust: bool) -> Par
     conditions, focals = [np.zeros((0, 2))], [np.zeros(0)]
     for views in sets:
         views = views[:: -(-len(views) // _MOST_VIEWS)]
-        extents, axes = views.shape
+        extents, axes = views.extents, views.axes
         is_flat = extents[:, 0] < _FLAT * extents[:, 1]
         points, pixels = views.points @ axes / extents[:, 2, None, None], (views.pixels - middle) / unit
         if is_flat.any():

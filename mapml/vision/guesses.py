@@ -83,11 +83,11 @@ def typical(squares: np.ndarray, counted: np.ndarray, fitted: int) -> np.ndarray
 
 def _mirrored(views: Views, matrix: np.ndarray, translation: np.ndarray) -> np.ndarray:
     """Tilted as far the other way from the line of sight."""
-    return _reflection(translation) @ matrix @ _reflection(views.shape[1][..., 0])
+    return _reflection(translation) @ matrix @ _reflection(views.axes[..., 0])
 
 
 def _is_thin(views: Views) -> np.ndarray:
-    return views.shape[0][:, 0] < _THIN * views.shape[0][:, 1]
+    return views.extents[:, 0] < _THIN * views.extents[:, 1]
 
 
 def _errors(views: Views, rays: np.ndarray, matrices: np.ndarray, translations: np.ndarray, robust: bool) -> np.ndarray:

@@ -14,7 +14,7 @@ from mapml.results.fit import Fit, register
 from mapml.selection.members import Gathering, crew
 from mapml.vision.cameras import Viewpoint, intrinsics, triples
 from mapml.vision.rotations import tangent_jacobian
-from mapml.vision.tracking import Rivals, Tracker
+from mapml.vision.tracking import Rivals, Template, Tracker
 from mapml.vision.views import Views, is_one_view, noise_model, observations
 
 _SHORTEST = 24  # points that a frame is padded to
@@ -91,17 +91,16 @@ def estimate_pose(
     given, found = _given(init, count), Gathering(count)
     with crew("estimate_pose", count, None, progress) as workers:
 
-        def track(job: tuple[np.ndarray, Views]) -> Rivals:
-            frames, views = job
-            rivals = Tracker(model, views).solve(found, frames, None if given is None else given[frames])
+        def track(job: tuple[Template, np.ndarray, Views]) -> Rivals:
+            template, frames, views = job
+            rivals = Tracker(template, views).solve(found, frames, None if given is None else given[frames])
             workers.advance(len(frames))
             return rivals
 
-        jobs = [
-            (frames[some], views[some])
-            for frames, views in seen.by_length(_SHORTEST)
-            for some in np.array_split(np.arange(len(frames)), -(-len(frames) // _FRAMES_PER_JOB))
-        ]
+        jobs = []
+        for frames, views in seen.by_length(_SHORTEST):
+            template, shares = Template(model, views), -(-len(frames) // _FRAMES_PER_JOB)
+            jobs += [(template, frames[first::shares], views[first::shares]) for first in range(shares)]
         rivals = workers.map(track, jobs)
     fits = found.fit("frames")
     alternatives = _by_frame(rivals, count)

@@ -14,6 +14,7 @@ from mapml.estimation.assembly import assemble
 from mapml.estimation.lockstep import Lockstep
 from mapml.estimation.modes import Options, describe, find_mode
 from mapml.estimation.search import Outcome
+from mapml.model import Model
 from mapml.objective.distributions import is_distribution, typical_value
 from mapml.objective.problem import pose
 from mapml.objective.regions import region
@@ -27,7 +28,7 @@ from mapml.vision.rotations import rotate, rotation_matrix, rotation_vector
 from mapml.vision.views import Views, is_robust
 
 _STEPS_BY_ROUND = (4, 5, 8, 16)
-_AT_ONCE = 64  # few, so that a lone frame or the last slow ones cost little
+_AT_ONCE = 80  # few, so that a lone frame or the last slow ones cost little
 _MIRROR = 1  # its place among the guesses
 _MERGING, _SAME = 0.15, 1e-3  # radians between two guesses: on their way, and at their ends
 
@@ -40,20 +41,32 @@ class Rivals(NamedTuple):
     nats: np.ndarray
 
 
+class Template:
+    """The problem of one frame, which serves all that are padded to its length."""
+
+    def __init__(self, model: Model, views: Views) -> None:
+        init = {name: start for name, start in model.init.items() if _is_unbounded(model.prior.get(name))}
+        init |= {name: _centre(model.prior[name]) for name in model.init if name not in init}
+        rows = views.points[0], views.pixels[0], np.ones(views.counted.shape[1])
+        self.problem = problem = pose(*prepare(model.replace(init=init), *rows), with_prior=bool(model.prior))
+        self.lockstep = None if problem.has_corners else Lockstep(problem, _AT_ONCE)
+        slots = zip(
+            problem.space.slots, problem.space.split(np.arange(problem.space.size)), problem.regions, strict=True
+        )
+        self.places = {slot.path[0]: (where, place) for slot, where, place in slots if where is not None}
+
+
 class Tracker:
     """For frames that are padded to one length. Arrays of guesses have the leading axes frame and guess."""
 
-    def __init__(self, model: Any, views: Views) -> None:
+    def __init__(self, template: Template, views: Views) -> None:
+        self._problem, self._lockstep, self._places = template.problem, template.lockstep, template.places
+        model: Any = self._problem.model
         self._views, self._camera = views, model.function.camera
         self._rays, self._is_robust = rays_of(self._camera, views.pixels), is_robust(model.likelihood)
         self._origins = views.centres * may_centre(model.prior)
         points = views.points + (views.centres - self._origins)[:, None]
         self._rows = cast({"x": points, "y": views.pixels, "weights": views.counted})
-        init = {name: start for name, start in model.init.items() if _is_unbounded(model.prior.get(name))}
-        shapes = {name: _centre(model.prior[name]) for name in model.init if name not in init}
-        bound, data = prepare(model.replace(init=init | shapes), points[0], views.pixels[0], np.ones(points.shape[1]))
-        self._problem = pose(bound, data, with_prior=bool(model.prior))
-        self._lockstep = Lockstep(self._problem, _AT_ONCE) if not self._problem.has_corners else None
 
     def solve(self, found: Gathering, frames: np.ndarray, given: np.ndarray | None) -> Rivals:
         """Put each frame's best fit in `found`, at `frames`."""
@@ -107,9 +120,9 @@ class Tracker:
         sigma = np.maximum(errors[:, :1] * self._camera["fx"] / 2, 1e-3) + np.zeros(errors.shape)
         vectors = np.zeros((*errors.shape, 1)) + self._problem.start
         for name, values in {"rotation": rotations, "translation": translations, "sigma": sigma}.items():
-            if (slot := self._slot(name)) is not None:
-                free = self._problem.regions[slot].inverse(values)
-                vectors[..., self._where(name)] = np.where(np.isfinite(free), free, vectors[..., self._where(name)])
+            if name in self._places:
+                where, place = self._places[name]
+                vectors[..., where] = np.where(np.isfinite(free := place.inverse(values)), free, vectors[..., where])
         return vectors, np.isfinite(errors) | (np.arange(errors.shape[1]) == 0)
 
     def _steer(self, vectors: np.ndarray, alive: np.ndarray, values: np.ndarray, steps: np.ndarray) -> np.ndarray:
@@ -130,8 +143,8 @@ class Tracker:
             if not (moving := moving & alive).any():
                 break
         if may_centre(self._problem.model.prior):
-            where = self._where("rotation")
-            vectors[..., where] = rotation_vector(rotation_matrix(vectors[..., where]))  # at most a half turn
+            angles = np.linalg.norm(vectors[..., where := self._places["rotation"][0]], axis=-1, keepdims=True)
+            vectors[..., where] *= np.where(angles > np.pi, 1 - 2 * np.pi * np.round(angles / (2 * np.pi)) / angles, 1)
         return alive
 
     def _mirror(self, vectors: np.ndarray, best: np.ndarray) -> np.ndarray:
@@ -141,7 +154,7 @@ class Tracker:
         matrix, is_worthy = mirror_guess(
             self._views, self._rays, rotation_matrix(rotation), translation, self._is_robust
         )
-        vectors[:, _MIRROR, self._where("rotation")] = rotation_vector(np.nan_to_num(matrix))
+        vectors[:, _MIRROR, self._places["rotation"][0]] = rotation_vector(np.nan_to_num(matrix))
         return is_worthy
 
     def _in_groups(self, method: Callable[..., Any], vectors: np.ndarray, chosen: np.ndarray) -> Any:
@@ -160,22 +173,20 @@ class Tracker:
         return [attempt.outcome for attempt in attempts]
 
     def _is_behind_a_twin(self, vectors: np.ndarray, values: np.ndarray, angle: float) -> np.ndarray:
-        matrices = rotation_matrix(self._poses(vectors)[..., 0, :]).reshape(*values.shape, 9)
-        ranks = np.argsort(np.argsort(values, axis=1, kind="stable"), axis=1)
-        return ((matrices @ matrices.mT > 1 + 2 * np.cos(angle)) & (ranks[:, None] < ranks[..., None])).any(axis=2)
+        behind, some = np.zeros(values.shape, bool), (values < np.inf).sum(axis=1) > 1
+        if some.any():
+            matrices = rotation_matrix(self._poses(vectors[some])[..., 0, :]).reshape(-1, values.shape[1], 9)
+            ranks = np.argsort(np.argsort(values[some], axis=1, kind="stable"), axis=1)
+            is_alike = matrices @ matrices.mT > 1 + 2 * np.cos(angle)
+            behind[some] = (is_alike & (ranks[:, None] < ranks[..., None])).any(axis=2)
+        return behind
 
     def _poses(self, vectors: np.ndarray) -> np.ndarray:
         def value(name: str) -> Array:
-            place, free = self._problem.regions[self._slot(name) or 0], vectors[..., self._where(name)]
-            return free if place.everywhere else np.asarray(place.forward(free)[0])
+            where, place = self._places[name]
+            return vectors[..., where] if place.everywhere else np.asarray(place.forward(vectors[..., where])[0])
 
         return np.stack([value("rotation"), value("translation")], axis=-2)
-
-    def _slot(self, name: str) -> int | None:
-        return next((i for i, slot in enumerate(self._problem.space.slots) if slot.path == (name,) and slot.size), None)
-
-    def _where(self, name: str) -> Array:
-        return self._problem.space.split(np.arange(self._problem.space.size))[self._slot(name) or 0]
 
 
 def _is_unbounded(prior: Any) -> bool:

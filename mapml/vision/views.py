@@ -19,9 +19,11 @@ class Views:
     pixels: np.ndarray
     counted: np.ndarray
     centres: np.ndarray
+    extents: np.ndarray  # of the points along their principal axes, least first
+    axes: np.ndarray  # as columns
 
     def __getitem__(self, chosen: Any) -> "Views":
-        return Views(self.points[chosen], self.pixels[chosen], self.counted[chosen], self.centres[chosen])
+        return Views(*(getattr(self, field.name)[chosen] for field in dataclasses.fields(self)))
 
     def __len__(self) -> int:
         return len(self.points)
@@ -29,12 +31,6 @@ class Views:
     @functools.cached_property
     def counts(self) -> np.ndarray:
         return self.counted.sum(axis=1)
-
-    @functools.cached_property
-    def shape(self) -> tuple[np.ndarray, np.ndarray]:
-        """The extent of the points along their principal axes, least first, and those axes as columns."""
-        values, axes = np.linalg.eigh((self.points * self.counted[..., None]).mT @ self.points)
-        return np.sqrt(np.maximum(values, 0) / self.counts[:, None]), axes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,8 +62,10 @@ class Observations:
     def _padded(self, chosen: np.ndarray, length: int) -> Views:
         counts, positions = self.counts[chosen, None], np.arange(length)
         rows, centres = self.firsts[chosen, None] + positions % counts, self.centres[chosen]
-        views = Views(self.points[rows] - centres[:, None], self.pixels[rows], positions < counts, centres)
-        extents = views.shape[0]
+        points, counted = self.points.take(rows, axis=0) - centres[:, None], positions < counts
+        squares, axes = np.linalg.eigh((points * counted[..., None]).mT @ points)
+        extents = np.sqrt(np.maximum(squares, 0) / counts)
+        views = Views(points, self.pixels.take(rows, axis=0), counted, centres, extents, axes)
         if (thin := extents[:, 1] <= 1e-5 * extents[:, 2] + 1e-14 * abs(centres).max(axis=1)).any():
             raise InputError(
                 f"The points of {self.noun} {chosen[thin.argmax()]} are collinear, so nothing fixes the rotation about "
