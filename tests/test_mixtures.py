@@ -1,4 +1,5 @@
 import json
+import re
 
 import jax
 import numpy as np
@@ -55,7 +56,8 @@ def test_the_density_and_its_samples_are_those_of_the_components(correlated):
 @pytest.mark.parametrize(("unit", "offset"), [(1, 0), (1e-6, 0), (1e3, -50), (1e8, 0)])
 def test_a_collapse_is_no_optimum_in_any_units(unit, offset):
     y = np.array([-1, -0.5, 0, 0.5, 1, 6]) * unit + offset
-    cause = f"collapsed onto 1 row around y = {y[-1]:g},.* floor of {0.75 * unit * np.finfo(float).eps ** 0.6:.2g}"
+    place = re.escape(f"{y[-1]:g}")
+    cause = f"collapsed onto 1 row around y = {place},.* floor of {0.75 * unit * np.finfo(float).eps ** 0.6:.2g}"
     fit = failing(mapml.fit_ml, Status.NO_OPTIMUM, cause, CONSTANT, None, y)
     assert np.isfinite(fit.log_likelihood) and np.isfinite(fit.params["outputs"]).all()
 

@@ -91,6 +91,20 @@ def test_a_path_equals_single_fits(kind, likelihood, y, std_errors):
     assert_allclose(mapml.predict(member, TABLE).mean, mapml.predict(single, TABLE).mean, atol=1e-7)
 
 
+def test_members_that_need_the_careful_solver_keep_their_own_prior_and_rows():
+    twice, model = (
+        TABLE[:, [0, 0, 1]],
+        penalised(dist.Laplace).replace(constraints={"coef": dist.constraints.nonnegative}),
+    )
+    with pytest.warns(FitWarning, match="do not determine"):
+        path = mapml.fit_path(model, twice, SIGNAL, "coef", [0.1, 10])
+        refits = mapml.bootstrap(model, twice, SIGNAL, draws=2)
+    once = mapml.fit_path(model, twice[:, 1:], SIGNAL, "coef", [0.1, 10])
+    assert_allclose(path.params["coef"][:, :2].sum(axis=1), once.params["coef"][:, 0], rtol=1e-6)
+    once = mapml.bootstrap(model, twice[:, 1:], SIGNAL, draws=2)
+    assert_allclose(refits.draws["intercept"], once.draws["intercept"], rtol=1e-6)
+
+
 @pytest.mark.parametrize("count", [3, 40])
 def test_a_wide_lasso_path_matches_scikit_learn(count):
     random = np.random.default_rng(count)

@@ -1,13 +1,16 @@
 """Modes on kinks and in boxes: which method goes first, and what follows if it cannot certify its answer."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from mapml.arrays import Array, cast, under_trace
+from mapml.arrays import Array, cast, to_host, under_trace
 from mapml.estimation import dense, diagnosis, interior, large, proximal
 from mapml.estimation.search import Outcome, Search
+from mapml.estimation.uncertainty import AT_THE_BOUND
 from mapml.objective.corners import SMALL_UP_TO
 from mapml.objective.layout import DENSE_UP_TO
-from mapml.objective.problem import Problem, pose
+from mapml.objective.problem import Problem
 from mapml.status import Status
 
 
@@ -58,25 +61,18 @@ def _without_boxes(search: Search, start: Array, tolerance: float | None) -> Out
     problem = search.problem
     if not problem.is_boxed:
         return interior.solve(search, start, tolerance)
-    mapped = pose(problem.model, problem.data, with_prior=problem.with_prior)
+    mapped, boxed = problem.without_boxes(), problem.space.join([place.boxed for place in problem.regions])
     with search.on(mapped) as inner:
         found = (interior if mapped.has_corners else dense).solve(inner, mapped.start, tolerance)
-    values = mapped.space.decode(cast(found.vector + 1e4 * found.pinned)).working
-    boxed = problem.space.join([place.boxed for place in problem.regions])
-    entries = problem.space.join([v if place.boxed else 0 for v, place in zip(values, problem.regions, strict=True)])
+
+    def in_boxes(vector: Array) -> Array:
+        pairs = zip(mapped.space.decode(vector).working, problem.regions, strict=True)
+        return jnp.where(boxed, problem.space.join([value if place.boxed else 0 for value, place in pairs]), vector)
+
+    at = cast(found.vector + AT_THE_BOUND * found.pinned * boxed)
+    vector, slopes = to_host(jax.jvp(in_boxes, (at,), (np.ones_like(at),)))
     held = found.held | (boxed & (found.pinned != 0))
-    vector = cast(np.where(boxed, entries, found.vector))
-    # A coordinate was the log of a distance, or a logit, so its axes scale by the slope of that map.
-    lower, upper = (
-        problem.space.join([p.limits()[side] if p.boxed else 0 for p in problem.regions]) for side in (0, 1)
-    )
-    both = np.isfinite(upper - lower)
-    slope = np.where(np.isfinite(lower), vector - lower, vector - upper) * np.where(
-        both, (upper - vector) / (upper - lower), 1
-    )
-    slope = np.where(boxed & (mapped.edges > 0), slope, 1)
-    axes = cast(slope[:, None] * found.axes)
-    return found._replace(vector=vector, axes=axes, pinned=found.pinned * ~boxed, held=held)
+    return found._replace(vector=vector, axes=slopes[:, None] * found.axes, pinned=found.pinned * ~boxed, held=held)
 
 
 def _in_stages(search: Search, start: Array, tolerance: float | None) -> Outcome:

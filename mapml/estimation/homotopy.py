@@ -22,9 +22,9 @@ from mapml.threads import one_blas_thread
 _QUADRATIC_PRIORS = (dist.Normal, dist.HalfNormal, dist.Uniform, dist.Exponential, dist.Laplace)
 
 
-_SCALES_PER_CHECK = 8
+_SCALES_PER_CHECK = 6
 _SCREEN_ABOVE = 1000  # coordinates
-_NEARLY = 0.12  # of its kink's slope, within which a coordinate may soon leave it
+_NEARLY = 0.04  # of its kink's slope, within which a coordinate may soon leave it
 
 
 class _LeastSquares:

@@ -19,7 +19,7 @@ from mapml.results.form import flatten
 from mapml.status import Status
 
 _CELLS_AT_ONCE = 1 << 16
-_AT_THE_BOUND = 1e4  # a coordinate this far out decodes to its bound exactly
+AT_THE_BOUND = 1e4  # a coordinate this far out decodes to its bound exactly
 
 
 class Estimates(NamedTuple):
@@ -109,7 +109,7 @@ def _read_out(objective: Objective, vector: Array, pinned: Array, held: Array, a
             [jnp.broadcast_to(a, s.shape).reshape(-1) for a, s in zip(leaves, space.slots, strict=True)]
         )
 
-    decoded = space.decode(vector + _AT_THE_BOUND * pinned)
+    decoded = space.decode(vector + AT_THE_BOUND * pinned)
     lower, upper = (flat([place.limits()[side] for place in decoded.regions]) for side in (0, 1))
     spread = None
     if axes is not None:

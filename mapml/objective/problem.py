@@ -125,6 +125,15 @@ class Problem:
     def softened(self, **widths: Array) -> "Problem":
         return self._with(softening=cast(Softening(**widths)))
 
+    def without_boxes(self) -> "Problem":
+        """With every bound mapped away to infinity, and otherwise the same coordinates."""
+        regions, standing = (
+            [dataclasses.replace(r, boxed=False) for r in rs] for rs in (self.regions, self.space.regions)
+        )
+        space = dataclasses.replace(self.space, regions=tuple(standing))
+        start = np.where(self.free, space.encode(self.params, regions), 0)
+        return dataclasses.replace(self._with(space=space), regions=regions, start=start, edges=_edges(space, regions))
+
     def holding(self, held: Array) -> "Problem":
         return dataclasses.replace(self, free=self.free & ~held, sample=None)
 
@@ -225,9 +234,7 @@ def pose(model: Model, data: Data, *, with_prior: bool, plain: bool = False, box
         priors=[leaf.prior for leaf in leaves],
         start=namespace(start, free).where(free, start, 0),
         free=free,
-        edges=space.join(
-            [0 if s.centred else r.edge_count(s.shape) for r, s in zip(regions, space.slots, strict=True)]
-        ),
+        edges=_edges(space, regions),
         is_noise=space.join([slot.path[0] in noise.names for slot in space.slots]),
         noise=noise,
         with_prior=with_prior,
@@ -235,6 +242,10 @@ def pose(model: Model, data: Data, *, with_prior: bool, plain: bool = False, box
         parts=parts,
         lay_out=lay_out,
     )
+
+
+def _edges(space: Space, regions: list[Region]) -> Array:
+    return space.join([0 if s.centred else r.edge_count(s.shape) for r, s in zip(regions, space.slots, strict=True)])
 
 
 def _check_all_read(model: Model, params: Params, reads: set[str]) -> None:

@@ -23,6 +23,7 @@ from mapml.selection.folds import Fold, folds_of
 from mapml.selection.members import crew, with_leading_axis
 from mapml.selection.paths import can_share_rows, sweep
 from mapml.selection.scales import differ_only_in_scales
+from mapml.status import Status
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -32,7 +33,7 @@ class Validation(Tabular):
     Attributes:
         log_density: of each row while it was held out, in nats; NaN if it never was.
         mean, error: the mean over the rows, and its standard error.
-        converged: whether the fit did in every fold.
+        converged: whether the fit did in every fold, or used its epochs.
     """
 
     log_density: dict[Any, np.ndarray]
@@ -89,15 +90,8 @@ def cross_validate(
     """
     if not callable(estimator):
         raise InputError(f"estimator must be a function such as mapml.fit_map, not {estimator!r}.")
-    found = validate(
-        {"model": models} if isinstance(models, Model) else models,
-        (x, y, weights),
-        folds,
-        estimator,
-        key,
-        dtype,
-        progress,
-    )
+    models = {"model": models} if isinstance(models, Model) else models
+    found = validate(models, (x, y, weights), folds, estimator, key, dtype, progress)
     if not all(found.converged.values()):
         warnings.warn(found.message, FitWarning, stacklevel=2)
     return found
@@ -133,18 +127,16 @@ def validate(
 
 
 def _families(models: Mapping[Any, Model], given: tuple[Any, ...], shared: bool) -> list[_Family]:
+    """Of all that a model learns from the data, only its classes are taken from every row."""
     families: list[_Family] = []
     firsts: list[Model] = []
     for name, model in models.items():
         kin = (f for f, first in zip(families, firsts, strict=True) if differ_only_in_scales(first, model))
         if not (shared and can_share_rows(model)) or (family := next(kin, None)) is None:
             bound, data = prepare(model, *given)
-            bound = bound if isinstance(bound.likelihood, Classifier) else model  # Only classes come from all rows.
-            families.append(
-                family := _Family(
-                    [], [model.replace(likelihood=bound.likelihood)], data._replace(y=array("y", given[1]))
-                )
-            )
+            likelihood = bound.likelihood if isinstance(bound.likelihood, Classifier) else model.likelihood
+            family = _Family([], [model.replace(likelihood=likelihood)], data._replace(y=array("y", given[1])))
+            families.append(family)
             firsts.append(model)
         else:
             family.models.append(model.replace(likelihood=family.models[0].likelihood))
@@ -162,7 +154,8 @@ def _scores(
         log_density = predict(result, x).log_prob(y)
         if log_density.shape != (len(y),):
             raise InputError("Cross-validation scores single rows, but this likelihood treats them as one joint event.")
-        yield family.keys[index], log_density[: len(fold.test)], None if result.converged else result.message
+        is_fine = result.converged or getattr(result, "status", None) == Status.EPOCHS_DONE
+        yield family.keys[index], log_density[: len(fold.test)], None if is_fine else result.message
 
 
 def _fits(

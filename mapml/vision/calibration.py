@@ -142,7 +142,7 @@ def calibration_model(
 
 
 def _pixel(params: Params, row: dict[str, Array]) -> Array:
-    return pixels_of(params, turned(params["rotation"], row["point"]) + params["translation"])
+    return pixels_of(params, row["point"], params["rotation"], params["translation"])
 
 
 def _with_matrix(view: Params) -> Params:

@@ -11,11 +11,12 @@ from mapml.arrays import Array, Params, as_float, is_traced, namespace
 from mapml.data import array, numbers
 from mapml.errors import InputError, listing
 from mapml.results.fit import Fit
-from mapml.vision.rotations import rotate
+from mapml.vision.rotations import rotation_matrix
 
 PINHOLE = ("fx", "fy", "cx", "cy", "skew")
 DISTORTION = ("k1", "k2", "p1", "p2", "k3")
 INTRINSICS = PINHOLE + DISTORTION
+_NO_TURN, _NO_SHIFT = np.eye(3), np.zeros(3)
 
 
 def project(points: Any, rotation: Any, translation: Any, camera: Any) -> Array:
@@ -31,7 +32,7 @@ def project(points: Any, rotation: Any, translation: Any, camera: Any) -> Array:
         triples(name, value)
         for name, value in (("points", points), ("rotation", rotation), ("translation", translation))
     )
-    return pixels_of(intrinsics(camera), rotate(rotation, points) + translation)
+    return pixels_of(intrinsics(camera), points, rotation_matrix(rotation), translation)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,14 +53,16 @@ class Viewpoint:
 
     def __call__(self, params: Params, points: Array) -> Array:
         values = jnp.asarray(np.array(self.values))  # An array is passed to the program, so any camera reuses it.
-        seen = rotate(params["rotation"], points) + params["translation"]
-        return pixels_of(dict(zip(INTRINSICS, values, strict=False)), seen)
+        camera = dict(zip(INTRINSICS, values, strict=False))
+        return pixels_of(camera, points, rotation_matrix(params["rotation"]), params["translation"])
 
 
-def pixels_of(camera: Params, seen: Array) -> Array:
-    """For points in the camera's frame."""
-    nearness = 1 / seen[..., 2]
-    x, y = seen[..., 0] * nearness, seen[..., 1] * nearness
+def pixels_of(camera: Params, points: Array, matrix: Array = _NO_TURN, translation: Array = _NO_SHIFT) -> Array:
+    """By default, for points in the camera's frame."""
+    # A coordinate at a time: XLA vectorises along the points then, not along an axis of three.
+    x, y, depth = (sum(matrix[..., i, j] * points[..., j] for j in range(3)) + translation[..., i] for i in range(3))
+    nearness = 1 / depth
+    x, y = x * nearness, y * nearness
     x, y = _distorted(camera, x, y) if "k1" in camera else (x, y)
     across, down = camera["fx"] * x + camera["skew"] * y + camera["cx"], camera["fy"] * y + camera["cy"]
     return namespace(across, down).stack([across, down], axis=-1)

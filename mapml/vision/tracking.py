@@ -13,7 +13,6 @@ from mapml.data import Data, prepare
 from mapml.estimation.assembly import assemble
 from mapml.estimation.lockstep import Lockstep
 from mapml.estimation.modes import Options, describe, find_mode
-from mapml.estimation.search import Outcome
 from mapml.model import Model
 from mapml.objective.distributions import is_distribution, typical_value
 from mapml.objective.problem import pose
@@ -39,6 +38,16 @@ class Rivals(NamedTuple):
     frames: np.ndarray
     poses: np.ndarray  # (rivals, 2, 3)
     nats: np.ndarray
+
+
+class _Ends(NamedTuple):
+    """Where each guess of each frame has got to. The arrays are filled in place."""
+
+    vectors: np.ndarray
+    alive: np.ndarray
+    values: np.ndarray
+    is_sound: np.ndarray
+    best: np.ndarray  # by frame
 
 
 class Template:
@@ -71,33 +80,49 @@ class Tracker:
     def solve(self, found: Gathering, frames: np.ndarray, given: np.ndarray | None) -> Rivals:
         """Put each frame's best fit in `found`, at `frames`."""
         vectors, alive = self._starts(given)
-        owners, steps = np.arange(len(frames)), np.zeros(alive.shape, int)
-        values, is_sound = np.where(alive, 0.0, np.inf), np.zeros(alive.shape, bool)
-        if self._lockstep is not None:
-            alive = self._steer(vectors, alive, values, steps)
-            outcomes, taken = self._in_groups(functools.partial(self._lockstep.solve, is_near=True), vectors, alive)
-            vectors[alive], values[alive], is_sound[alive] = outcomes.vector, outcomes.value, outcomes.status == 0
-            steps[alive] += taken
-            values = np.where(alive & np.isfinite(values), values, np.inf)
-            # An uncertified guess that ties with a certified one is the same optimum.
-            best = np.where(is_sound, values, values + 1e-6).argmin(axis=1)
-            if (done := is_sound[owners, best]).any():
-                chosen = take(outcomes, (np.cumsum(alive).reshape(alive.shape) - 1)[owners, best][done])
-                chosen = uncentred(self._problem, chosen, self._origins[done])
-                found.put(frames[done], assemble(self._problem, chosen, steps[owners, best][done], True)[0])
-        else:
-            best, done = 0 * owners, np.zeros(len(frames), bool)
-
+        ends = _Ends(
+            vectors, alive, np.where(alive, 0.0, np.inf), np.zeros(alive.shape, bool), np.zeros(len(frames), int)
+        )
+        done = np.zeros(len(frames), bool) if self._lockstep is None else self._together(ends, found, frames)
         for frame in np.flatnonzero(~done).tolist():
-            outcomes = self._one_by_one(found, frame, frames[frame], vectors[frame][alive[frame]])
-            vectors[frame, alive[frame]] = [outcome.vector for outcome in outcomes]
-            values[frame, alive[frame]] = [outcome.value for outcome in outcomes]
-            is_sound[frame, alive[frame]] = [outcome.status == Status.CONVERGED for outcome in outcomes]
-            best[frame] = values[frame].argmin()
-        values[owners, best] = np.minimum(values[owners, best], np.nextafter(values.min(axis=1), -np.inf))
+            self._one_by_one(ends, found, frame, frames[frame])
+        return self._rivals(ends, frames)
+
+    def _together(self, ends: _Ends, found: Gathering, frames: np.ndarray) -> np.ndarray:
+        """Fill in `ends`, and return the frames whose best guess was certified."""
+        assert self._lockstep is not None
+        (vectors, alive, values, is_sound, best), each = ends, np.arange(len(frames))
+        alive[:] = self._steer(vectors, alive, values, steps := np.zeros(alive.shape, int))
+        outcomes, taken = self._in_groups(functools.partial(self._lockstep.solve, is_near=True), vectors, alive)
+        vectors[alive], values[alive], steps[alive] = outcomes.vector, outcomes.value, steps[alive] + taken
+        is_sound[alive], values[~(alive & np.isfinite(values))] = outcomes.status == Status.CONVERGED, np.inf
+        # An uncertified guess that ties with a certified one is the same optimum.
+        best[:] = np.where(is_sound, values, values + 1e-6).argmin(axis=1)
+        if (done := is_sound[each, best]).any():
+            chosen = take(outcomes, (np.cumsum(alive).reshape(alive.shape) - 1)[each, best][done])
+            chosen = uncentred(self._problem, chosen, self._origins[done])
+            found.put(frames[done], assemble(self._problem, chosen, steps[each, best][done], True)[0])
+        return done
+
+    def _one_by_one(self, ends: _Ends, found: Gathering, frame: int, place: int) -> None:
+        problem, options = self._problem.with_data(Data(**take(self._rows, frame))), Options(progress=False)
+        attempts = {}
+        for guess in np.flatnonzero(ends.alive[frame]):
+            start = ends.vectors[frame, guess].copy()
+            attempts[guess] = attempt = find_mode(dataclasses.replace(problem, start=start), options)[0]
+            ends.vectors[frame, guess], ends.values[frame, guess] = attempt.outcome.vector, attempt.outcome.value
+            ends.is_sound[frame, guess] = attempt.outcome.status == Status.CONVERGED
+        ends.best[frame] = ends.values[frame].argmin()
+        best = attempts[ends.best[frame]]
+        fit, undetermined = assemble(problem, uncentred(problem, best.outcome, self._origins[frame]), best.steps, True)
+        found.put(int(place), dataclasses.replace(fit, note=describe(problem, best, undetermined, options)[0]))
+
+    def _rivals(self, ends: _Ends, frames: np.ndarray) -> Rivals:
+        (vectors, _, values, is_sound, best), each = ends, np.arange(len(frames))
+        values[each, best] = np.nextafter(values.min(axis=1), -np.inf)  # so that it wins any tie
         is_rival = is_sound & ~self._is_behind_a_twin(vectors, values, _SAME)
-        is_rival[owners, best] = False
-        nats, (owner, _) = (values - values.min(axis=1, keepdims=True))[is_rival], np.nonzero(is_rival)
+        is_rival[each, best] = False
+        nats, owner = (values - values[each, best, None])[is_rival], np.nonzero(is_rival)[0]
         poses = self._poses(vectors[is_rival])
         poses[:, 1] -= rotate(poses[:, 0], self._origins[owner])
         return take(Rivals(frames[owner], poses, nats), np.argsort(nats, kind="stable"))
@@ -163,14 +188,6 @@ class Tracker:
         runs = [slice(first, first + size) for first in range(0, len(starts), size)]
         groups = [method(starts[run], take(self._rows, owners[run])) for run in runs]
         return jax.tree.map(lambda *pieces: np.concatenate(pieces), *groups)
-
-    def _one_by_one(self, found: Gathering, frame: int, place: int, starts: np.ndarray) -> list[Outcome]:
-        problem, options = self._problem.with_data(Data(**take(self._rows, frame))), Options(progress=False)
-        attempts = [find_mode(dataclasses.replace(problem, start=start), options)[0] for start in starts]
-        best = min(attempts, key=lambda attempt: attempt.outcome.value)
-        fit, undetermined = assemble(problem, uncentred(problem, best.outcome, self._origins[frame]), best.steps, True)
-        found.put(int(place), dataclasses.replace(fit, note=describe(problem, best, undetermined, options)[0]))
-        return [attempt.outcome for attempt in attempts]
 
     def _is_behind_a_twin(self, vectors: np.ndarray, values: np.ndarray, angle: float) -> np.ndarray:
         behind, some = np.zeros(values.shape, bool), (values < np.inf).sum(axis=1) > 1

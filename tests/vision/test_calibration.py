@@ -130,7 +130,8 @@ def test_hundreds_of_unequal_views_have_errors_that_match_opencv():
         points, pixels, SIZE, None, None, flags=cv2.CALIB_FIX_K3
     )
     assert fit.converged and fit.covariance is None
-    posterior = mapml.fit_laplace(*vision.calibration_model(points, pixels, SIZE, fixed={"k3": 0}), draws=400)
+    with pytest.warns(mapml.FitWarning, match="Pareto k"):  # Slight bends add up over a thousand dimensions.
+        posterior = mapml.fit_laplace(*vision.calibration_model(points, pixels, SIZE, fixed={"k3": 0}), draws=400)
     assert_allclose(posterior.std["fx"], fit.std_errors["fx"], rtol=0.15)
     assert_allclose([fit.rms, *fit.camera_matrix.flat], [rms, *matrix.flat], rtol=1e-6)
     assert_allclose([fit.std_errors[name] for name in ("fx", "fy", "cx", "cy", "k1")], errors.ravel()[:5], rtol=1e-3)

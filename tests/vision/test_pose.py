@@ -124,6 +124,13 @@ def test_wrong_matches_and_distortion():
     assert_allclose(mapml.predict(fits[3], points[3:]).mean, pixels[3, 3:], atol=1.5)
 
 
+def test_pixels_without_noise_give_the_exact_pose():
+    points = np.random.default_rng(0).uniform(-1, 1, (8, 3))
+    fit = vision.estimate_pose(points, vision.project(points, [0.3, -2, 1], [0, 1, 6], MATRIX), MATRIX)
+    assert fit.status == mapml.Status.EXACT_FIT and not fit.alternatives
+    assert_allclose([fit.params["rotation"], fit.params["translation"]], [[0.3, -2, 1], [0, 1, 6]], atol=1e-10)
+
+
 @pytest.mark.parametrize(
     ("points", "options", "match"),
     [
