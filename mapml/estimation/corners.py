@@ -8,6 +8,7 @@ from mapml.arrays import Array, cast, to_host, under_trace
 from mapml.estimation import dense, diagnosis, interior, large, proximal
 from mapml.estimation.search import Outcome, Search
 from mapml.estimation.uncertainty import AT_THE_BOUND
+from mapml.networks import networks_in
 from mapml.objective.corners import SMALL_UP_TO
 from mapml.objective.layout import DENSE_UP_TO
 from mapml.objective.problem import Problem
@@ -21,14 +22,20 @@ def solve(search: Search, start: Array, tolerance: float | None) -> Outcome:
     if under_trace() or problem.is_density or problem.kinks.noise or not _has_own_corners(problem):
         outcome = interior.solve(search, start, tolerance)
         return outcome._replace(axes=None, geometry=None) if is_large else outcome
-    if not problem.is_linear and not problem.is_boxed and len(start) <= SMALL_UP_TO:
+    if not problem.is_linear and not problem.is_boxed and len(start) <= SMALL_UP_TO and not networks_in(problem.model):
         outcome = interior.solve(search, start, tolerance)
         # Rounding a lasso's kinks can let it interpolate, where the lasso itself would not.
         rival = _proximal(search, start, tolerance) if outcome.status > Status.NOT_IDENTIFIED else outcome
         return rival if rival.status == Status.CONVERGED else outcome
+    if is_large and not (problem.is_linear or problem.kinks.slots):
+        # L-BFGS needs no Hessian, and is the whole answer unless it was heading for a bound.
+        outcome = _without_boxes(search, start, tolerance)
+        exact = _proximal(search, outcome.vector, tolerance) if np.any(outcome.held) else outcome
+        return exact if exact.status == Status.CONVERGED else outcome._replace(held=np.False_)
     outcome = _proximal(search, start, tolerance)
-    is_final = is_large or outcome.status in (Status.CONVERGED, Status.MAX_STEPS) or not np.isfinite(outcome.value)
-    if is_final or (outcome.status == Status.NO_OPTIMUM and (outcome.suspects & problem.is_noise).any()):
+    collapsed = outcome.status == Status.NO_OPTIMUM and (outcome.suspects & problem.is_noise).any()
+    is_final = collapsed or outcome.status in (Status.CONVERGED, Status.MAX_STEPS) or not np.isfinite(outcome.value)
+    if is_final or (is_large and problem.kinks.slots) or networks_in(problem.model):
         return outcome
     return _without_boxes(search, start, tolerance)
 
@@ -63,7 +70,8 @@ def _without_boxes(search: Search, start: Array, tolerance: float | None) -> Out
         return interior.solve(search, start, tolerance)
     mapped, boxed = problem.without_boxes(), problem.space.join([place.boxed for place in problem.regions])
     with search.on(mapped) as inner:
-        found = (interior if mapped.has_corners else dense).solve(inner, mapped.start, tolerance)
+        method = interior if mapped.has_corners else dense if len(start) <= DENSE_UP_TO else large
+        found = method.solve(inner, mapped.start, tolerance)
 
     def in_boxes(vector: Array) -> Array:
         pairs = zip(mapped.space.decode(vector).working, problem.regions, strict=True)
@@ -71,6 +79,10 @@ def _without_boxes(search: Search, start: Array, tolerance: float | None) -> Out
 
     at = cast(found.vector + AT_THE_BOUND * found.pinned * boxed)
     vector, slopes = to_host(jax.jvp(in_boxes, (at,), (np.ones_like(at),)))
+    if found.axes is None:  # L-BFGS only nears a bound.
+        return found._replace(
+            vector=vector, held=boxed & (abs(found.vector - mapped.start) > 3) & (not problem.is_linear)
+        )
     held = found.held | (boxed & (found.pinned != 0))
     return found._replace(vector=vector, axes=slopes[:, None] * found.axes, pinned=found.pinned * ~boxed, held=held)
 

@@ -28,9 +28,10 @@ from mapml.arrays import (
 )
 from mapml.data import Data, prepare
 from mapml.functions import Term
+from mapml.likelihoods import Laplace
 from mapml.model import Model, ReadyFunction, ReadyLikelihood
 from mapml.networks import Network, networks_in
-from mapml.objective.distributions import is_location_scale, unwrapped
+from mapml.objective.distributions import is_distribution, is_kinked, is_location_scale, unwrapped
 from mapml.objective.matching import hold
 from mapml.objective.parameters import Leaf, gather
 from mapml.objective.rows import spread_sample, take
@@ -91,6 +92,9 @@ def working_precision(model: Model, data: Data, in_batches: bool = False) -> Any
     is_module = in_batches and starts and all(getattr(leaf, "dtype", None) == np.float32 for leaf in starts)
     if is_traced(data) or not (is_module or networks_in(model)):
         return None
+    priors = jax.tree.leaves(dict(model.prior), is_leaf=is_distribution)
+    if not in_batches and (isinstance(model.likelihood, Laplace) or any(map(is_kinked, priors))):
+        return None  # Landing exactly on a kink takes the digits.
     if max(column.size for column in jax.tree.leaves(data)) >= 2**31:
         return None  # In single precision JAX counts positions in 32 bits too.
     rows = _some_rows(data)

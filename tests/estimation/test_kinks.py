@@ -111,6 +111,16 @@ def test_boxes_match_scipy(seed):
     assert_same_answer(fit.params["coef"], Lasso(1 / 9, positive=True, tol=1e-14, max_iter=10**6).fit(x, y).coef_)
 
 
+def test_a_thousand_bounds_in_any_function():
+    y = np.random.default_rng(0).normal(1, 1, (2, 1100))
+    model = Model(
+        lambda p, x: p["coef"], likelihoods.gaussian(1), init={"coef": np.ones(1100)}, constraints=NON_NEGATIVE
+    )
+    fit = fit_ml(model, None, y)
+    assert fit.converged
+    assert_same_answer(fit.params["coef"], np.maximum(y.mean(axis=0), 0))
+
+
 def test_a_lasso_beside_a_normal_prior_is_an_elastic_net():
     x, y, _ = sparse(0)
     x, y = x - x.mean(axis=0), y - y.mean()
@@ -147,6 +157,18 @@ def test_any_function_and_under_jit():
     traced = jax.jit(lambda y: fit_map(lasso(0.1), x[:, :8], y))(y)
     assert traced.converged
     assert_same_answer(np.asarray(traced.params["coef"]), fit_map(lasso(0.1), x[:, :8], y).params["coef"], 1e-3)
+
+
+def test_a_lasso_prunes_a_network_to_its_optimality_conditions():
+    random = np.random.default_rng(0)
+    x = random.normal(size=(200, 3))
+    y = np.tanh(2 * x[:, 0]) + random.normal(0, 0.1, 200)
+    model = Model(functions.mlp(4), likelihoods.gaussian(0.1), {"kernels": dist.Laplace(0, 0.3)})
+    fit = fit_map(model, x, y)
+    (inner, outer), (shift, level) = fit.params["kernels"], fit.params["biases"]
+    slopes = (y - (hidden := np.tanh(x @ inner + shift)) @ outer - level) @ hidden / 0.1**2 * 0.3
+    assert fit.converged and 0 < np.count_nonzero(outer) < 4 and not inner[:, outer == 0].any()
+    assert_allclose(slopes[outer != 0], np.sign(outer[outer != 0]), atol=1e-5)
 
 
 def test_a_prior_that_ties_neighbours_fuses_them():
