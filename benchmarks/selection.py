@@ -1,4 +1,7 @@
-"""Workloads for kinks, paths, batches and cross-validation. All data are simulated."""
+"""Workloads for kinks, paths, batches and cross-validation. All data are simulated.
+
+adelie is timed too if ADELIE_PYTHON names a Python that has it.
+"""
 
 import functools
 import os
@@ -76,15 +79,20 @@ def lasso_path(rows, columns, span=1000):
         assert path.converged.all()
         return np.column_stack([path.params["coef"], path.params["intercept"]])
 
-    def descent(x, y, penalties):
-        return np.pad(linear_model.lasso_path(x, y, alphas=penalties)[1].T, [(0, 0), (0, 1)])
+    def descent(x, y, penalties, **options):
+        return np.pad(linear_model.lasso_path(x, y, alphas=penalties, **options)[1].T, [(0, 0), (0, 1)])
 
     def lars(x, y, penalties):
         options = {"method": "lasso", "alpha_min": penalties[-1], "max_iter": 5000, "Gram": "auto"}
         knots, _, coefs = linear_model.lars_path(x, y, **options)
         return np.pad(scipy.interpolate.interp1d(knots, coefs, fill_value="extrapolate")(penalties).T, [(0, 0), (0, 1)])
 
-    contestants = {"mapml": ours, "scikit-learn lasso_path": descent, "scikit-learn lars_path": lars}
+    contestants = {
+        "mapml": ours,
+        "scikit-learn lasso_path": descent,
+        "lasso_path, tol=1e-6": functools.partial(descent, tol=1e-6, max_iter=10**5),
+        "scikit-learn lars_path": lars,
+    }
     if python := os.environ.get("ADELIE_PYTHON"):
         contestants["adelie"] = by_adelie(python)
     return Workload(

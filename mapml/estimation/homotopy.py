@@ -84,6 +84,7 @@ def suits(problem: Problem, slots: set[int]) -> bool:
     )
 
 
+@one_blas_thread()
 def follow(problem: Problem, priors: list[dict[int, Any]], with_axes: bool) -> Outcome:
     """An outcome for each set of priors, tightest first, valued at minus its log likelihood.
 
@@ -99,15 +100,14 @@ def follow(problem: Problem, priors: list[dict[int, Any]], with_axes: bool) -> O
     solver, first = ActiveSet(bowl, start), 0
     while first < count:
         some, residuals = slice(first, min(first + (_SCALES_PER_CHECK if first else 1), count)), []
-        with one_blas_thread():
-            solver.gradient = bowl.gradient(solver.point)
-            for i in range(count)[some]:
-                here = corners._replace(slope=slopes[i])
-                is_optimal = solver.minimise(here) and solver.decrement(here) < 1e-11
-                sound[i], vectors[i] = is_optimal and solver.pivots(here).min() > WELL_CONDITIONED, solver.point
-                residuals.append(bowl.residuals)
-                if axes is not None:
-                    axes[i] = solver.axes()
+        solver.gradient = bowl.gradient(solver.point)
+        for i in range(count)[some]:
+            here = corners._replace(slope=slopes[i])
+            is_optimal = solver.minimise(here) and solver.decrement(here) < 1e-11
+            sound[i], vectors[i] = is_optimal and solver.pivots().min() > WELL_CONDITIONED, solver.point
+            residuals.append(bowl.residuals)
+            if axes is not None:
+                axes[i] = solver.axes()
         values[some] = -bowl.log_likelihood(stack := np.array(residuals))
         first += _fetch_missed(bowl, vectors[some], stack, corners._replace(slope=slopes[some]))
     outcome = Outcome.of_batch(vectors, values, blank_report(), sound, axes)

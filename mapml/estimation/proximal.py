@@ -209,7 +209,7 @@ def _verdict(search: Search, point: _Point, step: _Step, arrived: bool, is_sharp
     problem, size = search.problem, len(point.vector)
     pivots = np.ones(size)
     # Softmax ignores a shift across classes, which a lasso can leave open. That is no fault.
-    pivots[step.chosen] = step.solver.pivots(step.corners, ties=not isinstance(problem.model.likelihood, Categorical))
+    pivots[step.chosen] = step.solver.pivots(ties=not isinstance(problem.model.likelihood, Categorical))
     flat, move = pivots < (WELL_CONDITIONED if size <= DENSE_UP_TO else 100 * RIDGE), abs(step.target - point.vector)
     collapsed = bool(diagnosis.has_collapsed(problem, point.report, 0.0))
     falling = diagnosis.falls_to_bound(problem, point.vector) | (problem.is_noise & _is_saturated(problem, point))

@@ -18,7 +18,7 @@ from mapml.objective.rows import take
 from mapml.results.form import flatten
 from mapml.status import Status
 
-_CELLS_AT_ONCE = 1 << 16
+_CELLS_AT_ONCE = 1 << 17
 AT_THE_BOUND = 1e4  # a coordinate this far out decodes to its bound exactly
 
 

@@ -41,6 +41,7 @@ class ActiveSet:
     def __init__(self, bowl: Bowl, start: np.ndarray) -> None:
         self.bowl, self.point, self.gradient = bowl, start.copy(), bowl.gradient(start)
         self.active = np.zeros(0, int)
+        self._tight = np.zeros(0, int)  # coordinates that are about to leave their corners
         self._side = np.zeros(len(start))  # of its knot that an active coordinate keeps to
         self._factor = np.zeros((32, 32), order="F")
 
@@ -49,29 +50,29 @@ class ActiveSet:
         loose = ~on_corner(self.point, corners)
         loose[self.active] = False
         self._admit(np.flatnonzero(loose), np.where(self.point > corners.knot, 1.0, -1.0)[loose])
-        slack = self._slack(corners)
+        slack = _SLACK * corners.slope + 1e-13 * self.bowl.scale
         for _ in range(_MOST_ROUNDS):
             self._settle(corners)
             up, down = pull(self.point, self.gradient, corners)
             excess = np.maximum(up, down) - slack
-            excess[self.active] = 0
-            if not len(freed := np.flatnonzero(excess > 0)):
+            excess[self.active] = -np.inf
+            self._tight = np.flatnonzero(excess > -100 * slack)
+            if not len(freed := self._tight[excess[self._tight] > 0]):
                 return True
             freed = freed[np.argsort(-excess[freed] / self.bowl.scale[freed])[: 8 + len(self.active) // 2]]
             at, knot = self.point[freed], corners.knot[freed]
             self._admit(freed, np.where(np.where(up[freed] > down[freed], at >= knot, at > knot), 1.0, -1.0))
+        self._tight = self._tight[:0]
         return False
 
-    def pivots(self, corners: Any, ties: bool = True) -> np.ndarray:
+    def pivots(self, ties: bool = True) -> np.ndarray:
         """The share of each coordinate's curvature that those before it do not explain; near zero along a ridge.
 
         With `ties`, coordinates that are about to leave their corners count too.
         """
         count, shares = len(self.active), np.ones(len(self.point))
         if ties:
-            tight = np.maximum(*pull(self.point, self.gradient, corners)) > -100 * self._slack(corners)
-            tight[self.active] = False
-            self._admit(extra := np.flatnonzero(tight)[:64], self._side[extra])
+            self._admit(self._tight[:64], self._side[self._tight[:64]])
         shares[self.active] = (self._factor.diagonal()[: len(self.active)] / self.bowl.scale[self.active]) ** 2
         self.active = self.active[:count]
         return shares
@@ -85,9 +86,6 @@ class ActiveSet:
         axes = np.zeros((len(self.point),) * 2)
         axes[self.active, : len(self.active)] = self._solve(np.eye(len(self.active)))
         return axes
-
-    def _slack(self, corners: Any) -> np.ndarray:
-        return _SLACK * corners.slope + 1e-13 * self.bowl.scale
 
     def _slopes(self, corners: Any) -> np.ndarray:
         return self.gradient[self.active] + corners.slope[self.active] * self._side[self.active]
