@@ -24,6 +24,15 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
+@pytest.fixture
+def quick_compilation():
+    """Small fits spend most of their time in XLA's optimiser."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def release_compiled_programs():
     """Hundreds of compiled programs in one process can exhaust the kernel's memory maps."""

@@ -4,7 +4,6 @@ import re
 import runpy
 import sys
 
-import jax
 import matplotlib.pyplot as plt
 import numpy as np
 import numpyro.distributions as dist
@@ -15,15 +14,6 @@ from support import ROOT, reference
 
 import mapml
 from mapml import functions, likelihoods
-
-
-@pytest.fixture
-def quick_compilation():
-    """Small fits spend most of their time in XLA's optimiser."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
 
 
 def test_odometry_gains_and_held_out_log_densities(quick_compilation):

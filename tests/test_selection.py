@@ -17,6 +17,7 @@ import mapml
 from mapml import FitWarning, InputError, Model, Status, fit_map, fit_ml, functions, likelihoods, plots
 from mapml.results.form import flatten
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 RANDOM = np.random.default_rng(0)
 TABLE = RANDOM.normal(size=(30, 8)) + RANDOM.normal(0, 5, 8)
 SIGNAL = TABLE[:, :3] @ [2, -1, 0.5] + RANDOM.normal(size=30)

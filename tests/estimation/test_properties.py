@@ -9,6 +9,7 @@ from support import flat
 
 from mapml import Model, Status, fit_map, fit_ml, functions, likelihoods, predict
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 LIKELIHOODS = {
     "gaussian": likelihoods.gaussian(),
     "student_t": likelihoods.student_t(),

@@ -10,6 +10,7 @@ from support import LINE, LOGISTIC, X, Y, custom_line, failing, flat
 import mapml
 from mapml import Model, Status, fit_map, fit_ml, functions, likelihoods, predict
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 READY_AND_CUSTOM = pytest.mark.parametrize(
     "parts",
     [{"function": functions.linear()}, {"function": custom_line, "init": {"coef": [0.0], "intercept": 0.0}}],

@@ -12,6 +12,7 @@ from support import LINE, LOGISTIC, X, Y, failing, flat
 import mapml
 from mapml import Model, Status, fit_map, fit_ml, functions, likelihoods, predict
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 QUARTIC = LINE.replace(function=functions.polynomial(4, domain=(0, 4)))
 DECAY = Model(lambda p, x: p["a"] * jnp.exp(-p["k"] * x), likelihoods.gaussian(), init={"a": 100, "k": 3})
 

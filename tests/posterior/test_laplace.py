@@ -8,6 +8,7 @@ from support import COUNTS, LINE, LOGISTIC, X, Y, flat
 
 from mapml import FitWarning, InputError, Model, fit_laplace, functions, likelihoods, predict
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 KNOWN_NOISE = LINE.replace(likelihood=likelihoods.gaussian(1))
 
 

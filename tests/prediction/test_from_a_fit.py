@@ -8,6 +8,7 @@ from support import LINE, LOGISTIC, X, Y
 
 from mapml import InputError, fit_map, fit_ml, likelihoods, predict
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 NEW = np.array([-4.0, 2.5, 9.0])
 
 
