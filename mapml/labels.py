@@ -19,18 +19,18 @@ def as_classes(classes: Any) -> Classes | None:
     return values
 
 
-def distinct(y: np.ndarray) -> Classes:
+def distinct(y: np.ndarray, name: str = "y") -> Classes:
     """The sorted labels that occur in `y`."""
     if y.dtype.kind == "O":
         missing = np.array([not isinstance(cell, str | int | float | np.generic) or cell != cell for cell in y.flat])
     else:
         missing = ~np.isfinite(y) if y.dtype.kind == "f" else np.zeros(1, bool)
     if missing.any():
-        raise InputError(f"y has a missing label at {place(np.argwhere(missing.reshape(y.shape))[0])}.")
+        raise InputError(f"{name} has a missing label at {place(np.argwhere(missing.reshape(y.shape))[0])}.")
     try:
         return tuple(np.unique(y).tolist())
     except TypeError as error:
-        raise InputError("y mixes labels that cannot be sorted together, such as text and numbers.") from error
+        raise InputError(f"{name} mixes labels that cannot be sorted together, such as text and numbers.") from error
 
 
 def is_one_hot(y: Array) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 
 from mapml.arrays import Array, cast, to_host, under_trace
 from mapml.estimation import dense, diagnosis, interior, large, proximal
-from mapml.estimation.search import Outcome, Search
+from mapml.estimation.search import Outcome, Search, evaluate
 from mapml.estimation.uncertainty import AT_THE_BOUND
 from mapml.networks import networks_in
 from mapml.objective.corners import SMALL_UP_TO
@@ -99,5 +99,5 @@ def _in_stages(search: Search, start: Array, tolerance: float | None) -> Outcome
         with search.on(problem.softened(noise=width)) as rounded:
             outcome = method.solve(rounded, start, width * 1e-3 / len(start))
         if outcome.status != Status.CONVERGED or width <= allowed:
-            return outcome._replace(value=np.asarray(large.value(problem.objective, outcome.vector)))
+            return outcome._replace(value=evaluate(problem.objective, outcome.vector)[0])
         start, width = outcome.vector, width / 4

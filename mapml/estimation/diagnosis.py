@@ -195,8 +195,4 @@ def falls_to_bound(problem: Problem, vector: Array) -> Array:
 
 def is_exact_fit(problem: Problem, report: Report) -> Array:
     """A scale that comes from the function's outputs collapses on some rows only, which is no exact fit."""
-    return residuals_vanish(report) & bool(problem.noise.names)
-
-
-def residuals_vanish(report: Report) -> Array:
-    return report.sums.squares < 100 * report.sums.targets
+    return (report.sums.squares < 100 * report.sums.targets) & bool(problem.noise.names)

@@ -9,7 +9,7 @@ import optax
 
 from mapml.arrays import Array, cast, epsilon, may_hold, namespace, to_host, under_trace
 from mapml.estimation import diagnosis, separation
-from mapml.estimation.search import Outcome, Search
+from mapml.estimation.search import Outcome, Search, evaluate
 from mapml.estimation.whitening import Structured, Whitener, Whitening, sketched
 from mapml.objective.curvature import Report
 from mapml.objective.density import Objective, value_at
@@ -65,7 +65,7 @@ def solve(search: Search, start: Array, tolerance: float | None) -> Outcome:
             break  # It is only fitting the rounding in a redundant column.
         previous, last_decrement = proof.value, proof.decrement
         target = max(target / 100, finest) if proof.decrement <= target else target
-        if value(problem.objective, vector + proof.step) < proof.value:
+        if evaluate(problem.objective, vector + proof.step)[0] < proof.value:
             vector = vector + proof.step
         if not exacting:
             whiten = whitener(vector)
@@ -130,8 +130,8 @@ def _verdict(search: Search, vector: Array, whiten: Whitening, proof: Certificat
 
 
 def _abandoned(problem: Problem, vector: Array, suspects: Array) -> Outcome:
-    lowest, report = to_host(_evaluate(problem.objective, vector))
-    outcome = Outcome.without_axes(vector, lowest, Report(*report), np.int32(Status.NO_OPTIMUM), cast(np.inf))
+    lowest, report = evaluate(problem.objective, vector)
+    outcome = Outcome.without_axes(vector, lowest, report, np.int32(Status.NO_OPTIMUM), cast(np.inf))
     return outcome._replace(suspects=suspects)
 
 
@@ -150,7 +150,7 @@ def _runaway(search: Search, vector: Array, whiten: Whitening, proof: Certificat
         ways += [20 * proof.step, -20 * proof.step]
 
     def along(way: Array) -> Array:
-        return diagnosis.runs_away(lambda at: to_host(value(problem.objective, at)), vector, proof.value, way)
+        return diagnosis.runs_away(lambda at: evaluate(problem.objective, at)[0], vector, proof.value, way)
 
     found = jax.lax.map(along, xp.stack(ways)) if under_trace() else np.array([along(way) for way in ways])
     return xp.where(found.any(), xp.stack(ways)[found.argmax()], 0)
@@ -178,8 +178,6 @@ def _lbfgs(window: int) -> optax.GradientTransformationExtraArgs:
 
 
 _lbfgs_start = jax.jit(_lbfgs(1).init)
-_evaluate = jax.jit(Objective.__call__)
-value = jax.jit(value_at)
 
 
 @jax.jit

@@ -155,6 +155,15 @@ def _newton_leg(
     )
 
 
+def evaluate(objective: Objective, vector: Array) -> tuple[Array, Report]:
+    """The value and report alone, for problems too large for `Search.at`."""
+    value, report = to_host(_evaluate(objective, vector))
+    return value, Report(*report)
+
+
+_evaluate = jax.jit(Objective.__call__)
+
+
 def objective_at(point: Any, is_profiled: Array) -> Array:
     """The objective itself, which some stages only steer by; at the best noise scale if that is profiled."""
     sums, log_prior = point.report

@@ -11,7 +11,7 @@ import optax
 from mapml.arrays import Array, cast, namespace, record, to_host, under_trace
 from mapml.estimation import diagnosis, given
 from mapml.estimation.methods import solver_for
-from mapml.estimation.search import Outcome, Search
+from mapml.estimation.search import Outcome, Search, evaluate
 from mapml.likelihoods import Classifier
 from mapml.networks import networks_in
 from mapml.objective.curvature import Report
@@ -75,7 +75,7 @@ def _in_rounds(search: Search, axes: Axes, start: Array, nats: float) -> Outcome
     # A Hessian costs about two steps for each parameter, so rounds are no shorter than that.
     most = search.limit if axes.mix is None else max(2 * _WINDOW + 1, 2 * len(start))
     vector, gain = _descend(search, axes, start, nats / 10, most)
-    while not (under_trace() or search.exhausted or _is_runaway(problem, _measured(problem.objective, vector)[1])):
+    while not (under_trace() or search.exhausted or _is_runaway(problem, evaluate(problem.objective, vector)[1])):
         axes = axes if axes.mix is None else _whitened(problem, axes, vector)
         vector, gain = _descend(search, axes, vector, nats / 10, most)
         if not gain > nats:
@@ -96,7 +96,7 @@ def _judged(search: Search, vector: Array, settled: Array) -> Outcome:
 
 def outcome_at(problem: Problem, vector: Array, status: Status) -> Outcome:
     """A point measured on all rows, with no curvature."""
-    value, report = to_host(_measured(problem.objective, vector))
+    value, report = evaluate(problem.objective, vector)
     value = namespace(value).nan_to_num(value, nan=np.inf, posinf=np.inf)
     return Outcome.without_axes(vector, value, report, np.int32(status), cast(np.inf))
 
@@ -156,7 +156,7 @@ def _descend(search: Search, axes: Axes, origin: Array, nats: float, most: int =
     zero = np.zeros(len(origin), origin.dtype)
     state = search.complete(leg, loop.begin(zero, to_host(_start(zero))), nats, most or search.limit).state
     end = axes.moved(objective.space, origin, state.best)
-    return end, to_host(_measured(objective, origin))[0] - to_host(_measured(objective, end))[0]
+    return end, evaluate(objective, origin)[0] - evaluate(objective, end)[0]
 
 
 def _whitened(problem: Problem, axes: Axes, vector: Array) -> Axes:
@@ -169,12 +169,6 @@ def _whitened(problem: Problem, axes: Axes, vector: Array) -> Axes:
 
 
 _start = jax.jit(_LBFGS.init)
-
-
-@jax.jit
-def _measured(objective: Objective, vector: Array) -> tuple[Array, Report]:
-    value, (sums, log_prior) = objective(vector)
-    return value, Report(sums, log_prior)
 
 
 @jax.jit

@@ -14,7 +14,7 @@ from mapml.objective.density import Objective
 from mapml.objective.distributions import is_kinked
 from mapml.objective.kinks import kink_of
 from mapml.objective.problem import Problem
-from mapml.objective.rows import take
+from mapml.objective.rows import concatenated, take
 from mapml.results.form import flatten
 from mapml.status import Status
 
@@ -55,7 +55,7 @@ def estimates(problem: Problem, outcome: Outcome, priors_vary: bool = False) -> 
     )
     shared = dataclasses.replace(without_rows, priors=()) if priors_vary else without_rows
     groups = (take((own, *arguments), np.arange(first, first + size) % count) for first in range(0, count, size))
-    return jax.tree.map(lambda *pieces: np.concatenate(pieces)[:count], *(_read_many(shared, *g) for g in groups))
+    return take(concatenated([_read_many(shared, *group) for group in groups]), slice(count))
 
 
 def uncertainty(problem: Problem, outcome: Outcome, found: Estimates) -> Uncertainty:

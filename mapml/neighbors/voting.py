@@ -53,8 +53,5 @@ def _encoded(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return np.arange(labels.shape[1]), labels.argmax(axis=1)
     if labels.shape[1:] not in ((), (1,)):
         raise InputError(f"labels has shape {labels.shape}, but must be one label per row, or one-hot rows.")
-    try:
-        classes = np.asarray(distinct(labels))
-    except InputError as error:
-        raise InputError(str(error).replace("y ", "labels ", 1)) from None
+    classes = np.asarray(distinct(labels, "labels"))
     return classes, np.searchsorted(classes, labels.ravel().astype(classes.dtype))

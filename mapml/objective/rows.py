@@ -151,6 +151,11 @@ def take(columns: T, positions: Array) -> T:
     return jax.tree.map(lambda column: column[positions], columns)
 
 
+def concatenated(pieces: list[T]) -> T:
+    """Like trees, one after another on their first axis."""
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves), *pieces)
+
+
 def spread_sample(rows: int, size: int) -> np.ndarray:
     """One random row from each of `size` equal stretches, which stays fair when rows are sorted or periodic."""
     if size >= rows:

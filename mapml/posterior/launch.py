@@ -8,7 +8,7 @@ from mapml.arrays import Array, cast
 from mapml.errors import listing
 from mapml.estimation import dense, large, uncertainty
 from mapml.estimation.modes import Options, find_mode
-from mapml.estimation.search import Outcome, Search
+from mapml.estimation.search import Outcome, Search, evaluate
 from mapml.estimation.starts import around_start
 from mapml.objective.curvature import Order
 from mapml.objective.naming import coordinate_names, entry_names
@@ -81,7 +81,7 @@ def _rough_frame(problem: Problem, mode: Outcome) -> Frame:
 def _value_at_centre(problem: Problem, mode: Outcome, frame: Frame) -> Array:
     if mode.status != Status.NO_OPTIMUM:
         return mode.value
-    return np.asarray(large.value(problem.objective, frame.centre))
+    return evaluate(problem.objective, frame.centre)[0]
 
 
 def _impropriety(problem: Problem, mode: Outcome) -> tuple[str | None, Array]:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import numpy as np
 
 from mapml.arrays import Array, cast
@@ -18,6 +17,7 @@ from mapml.likelihoods import Classifier
 from mapml.model import Model, ReadyFunction, ReadyLikelihood
 from mapml.objective.parameters import gather
 from mapml.objective.problem import Problem, pose
+from mapml.objective.rows import concatenated, take
 from mapml.results.fit import Fit
 from mapml.selection.members import Crew, Gathering, crew, wants_errors, warn_of_failures
 from mapml.status import Status
@@ -99,9 +99,9 @@ def fit_members(
         members = np.arange(first, min(first + _MEMBERS_PER_ROUND, found.count))
         if lockstep is not None:
             groups = workers.map(together, np.split(members, range(lockstep.size, len(members), lockstep.size)))
-            outcome, steps = jax.tree.map(lambda *pieces: np.concatenate(pieces), *groups)
+            outcome, steps = concatenated(groups)
             if (sound := outcome.status == Status.CONVERGED).any():
-                outcome = jax.tree.map(lambda a, sound=sound: a[sound], outcome)
+                outcome = take(outcome, sound)
                 found.put(members[sound], assemble(problem, outcome, steps[sound], std_errors)[0])
             members = members[~sound]
         workers.map(alone, members.tolist(), counted=True)

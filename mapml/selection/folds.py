@@ -31,11 +31,7 @@ def folds_of(folds: Any, rows: int, classes: np.ndarray | None, key: Any) -> lis
         return [_pair(index, pair, rows) for index, pair in enumerate(entries)]
     if (names := array("folds", entries)).shape != (rows,):
         raise InputError(f"folds has {len(names)} labels, but there are {rows} rows.")
-    try:
-        distinct = labels.distinct(names)
-    except InputError as error:
-        raise InputError(f"folds{str(error).removeprefix('y')}") from None
-    if len(distinct) < 2:
+    if len(labels.distinct(names, "folds")) < 2:
         raise InputError("folds gives every row the same label, which leaves none to train on.")
     return _by_label(names)
 

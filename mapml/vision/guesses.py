@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mapml.objective.rows import concatenated
 from mapml.vision.rotations import rotation_matrix, rotation_vector
 from mapml.vision.views import Views
 
@@ -26,7 +27,7 @@ def pose_guesses(views: Views, rays: np.ndarray, robust: bool) -> Guesses:
     size = max(_CELLS_AT_ONCE // (4 * (_RANDOM_TRIPLES if robust else 2) * views.points.shape[1]), 1)
     if len(views) > size:
         runs = [slice(first, first + size) for first in range(0, len(views), size)]
-        return Guesses(*map(np.concatenate, zip(*(pose_guesses(views[r], rays[r], robust) for r in runs), strict=True)))
+        return concatenated([pose_guesses(views[run], rays[run], robust) for run in runs])
     each = np.arange(len(views))
     triples = _spread_triples(views.points, 4 if views.counts.min() < 6 else 2)
     if robust:

@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from mapml.arrays import Array, cast
@@ -17,7 +16,7 @@ from mapml.model import Model
 from mapml.objective.distributions import is_distribution, typical_value
 from mapml.objective.problem import pose
 from mapml.objective.regions import region
-from mapml.objective.rows import take
+from mapml.objective.rows import concatenated, take
 from mapml.selection.members import Gathering
 from mapml.status import Status
 from mapml.vision.cameras import rays_of
@@ -187,7 +186,7 @@ class Tracker:
         starts, owners, size = vectors[chosen], np.nonzero(chosen)[0], self._lockstep.size
         runs = [slice(first, first + size) for first in range(0, len(starts), size)]
         groups = [method(starts[run], take(self._rows, owners[run])) for run in runs]
-        return jax.tree.map(lambda *pieces: np.concatenate(pieces), *groups)
+        return concatenated(groups)
 
     def _is_behind_a_twin(self, vectors: np.ndarray, values: np.ndarray, angle: float) -> np.ndarray:
         behind, some = np.zeros(values.shape, bool), (values < np.inf).sum(axis=1) > 1
