@@ -56,6 +56,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "plots":  # Matplotlib is slow to import, so it waits until it is wanted.
-        return importlib.import_module("mapml.plots")
+    if name in ("interop", "plots"):  # What these need is slow to import, so they wait until they are wanted.
+        return importlib.import_module(f"mapml.{name}")
     raise AttributeError(f"module 'mapml' has no attribute {name!r}")

@@ -35,23 +35,27 @@ def unoptimised():
     jax.config.update("jax_disable_most_optimizations", False)
 
 
+@pytest.mark.slow
 def test_every_classifier_reads_most_digits(run, unoptimised):
     found = run("digits")
     assert len(found) == 7
     assert all(scores[0] > 0.75 for scores in found.values())
 
 
+@pytest.mark.slow
 def test_a_prior_rescues_two_separable_classes(run):
     found = run("two_classes")
     assert found["Laplace"][1] > np.log(0.5) > found["ML"][1]
 
 
+@pytest.mark.slow
 def test_laplace_beats_its_own_network_across_a_domain_gap(run, unoptimised):
     found = run("domain_gap")
     assert found["turned 30 degrees MAP"][0] < found["as trained MAP"][0] - 0.3
     assert all(found[f"turned {a} degrees Laplace"][2] > found[f"turned {a} degrees MAP"][2] for a in (30, 45))
 
 
+@pytest.mark.slow
 def test_a_mixture_colours_better_than_a_gaussian(run):
     found = run("colouring")
     assert found["mixture MAP"][0] > found["Gaussian MAP"][0] + 1

@@ -12,21 +12,9 @@ from support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LAYERS = [
-    *["errors", "metrics", "status", "arrays", "threads", "progress", "model", "data", "labels", "results"],
-    *[
-        "mixtures",
-        "likelihoods",
-        "networks",
-        "groups",
-        "functions",
-        "objective",
-        "solvers",
-        "estimation",
-        "densities",
-        "prediction",
-        "posterior",
-    ],
-    *["neighbors", "selection", "vision", "plots"],
+    *["errors", "metrics", "status", "arrays", "devices", "threads", "progress", "model", "frames", "data", "labels"],
+    *["results", "mixtures", "likelihoods", "networks", "groups", "functions", "objective", "solvers", "estimation"],
+    *["densities", "prediction", "posterior", "neighbors", "selection", "vision", "plots", "saving", "interop"],
 ]
 EXAMPLES = {
     "choose_degree_and_scale": r"\n[236] +\(best\)",
@@ -68,11 +56,13 @@ def run_example(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
+@pytest.mark.slow
 def test_an_example_prints_its_result_and_saves_a_picture(name, run_example, capsys):
     run_example(name)
     assert re.search(EXAMPLES[name], capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_an_example_on_the_users_own_file(run_example, tmp_path, capsys):
     path, columns = tmp_path / "mine.csv", ["--x", "$a", "--y", "b"]
     text = "$a,b\n" + "".join(f"{a},{a**3 + np.sin(a):.3f}\n" for a in range(20))

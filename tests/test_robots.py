@@ -46,6 +46,7 @@ def test_wall_following_by_softmax(quick_compilation):
     assert_allclose(wall_following_accuracy(mapml.fit_ml, functions.linear()), 0.7031, atol=5e-5)
 
 
+@pytest.mark.slow
 def test_wall_following_by_a_network():
     assert wall_following_accuracy(mapml.fit_map, functions.mlp([32]), {"kernels": dist.Normal(0, 1)}) >= 0.89
 
@@ -68,6 +69,7 @@ def table_of(monkeypatch, tmp_path, capsys, quick_compilation):
     plt.close("all")
 
 
+@pytest.mark.slow
 def test_heavy_tails_predict_steps_better_and_a_posterior_covers_the_path(table_of):
     *gains, density, radius, holds = pd.DataFrame(table_of("motion_model")).iloc
     assert_allclose([gain["Student-t ML"] for gain in gains], 0.93, atol=0.02)
@@ -94,6 +96,7 @@ def test_a_faulty_log_is_refused_with_its_cause(table_of, tmp_path):
             table_of("motion_model", path)
 
 
+@pytest.mark.slow
 def test_a_gaussian_shortens_the_bones_and_a_mixture_keeps_both_poses(table_of):
     table = table_of("symmetric_pose")
     worst, _, thigh, distance = table.pop("Gaussian MAP")
@@ -103,6 +106,7 @@ def test_a_gaussian_shortens_the_bones_and_a_mixture_keeps_both_poses(table_of):
         assert density > worst + 10 and abs(thigh - 45) < 1 and distance < 4
 
 
+@pytest.mark.slow
 def test_a_gaussian_hits_the_obstacle_and_a_mixture_passes_it(table_of):
     collisions = {name: row[1] for name, row in table_of("avoid_obstacle").items()}
     assert collisions.pop("Gaussian MAP") >= 6  # of 10

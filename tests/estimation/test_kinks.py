@@ -149,6 +149,7 @@ def test_sparse_softmax_is_no_fault_even_where_signs_balance():
     assert_allclose(fit.log_likelihood - abs(fit.params["coef"]).sum(), expected)
 
 
+@pytest.mark.slow
 def test_any_function_and_under_jit():
     x, y, _ = sparse(1, columns=60)
     expected = Lasso(1 / 3, tol=1e-14, max_iter=10**6).fit(x, y).coef_

@@ -57,6 +57,7 @@ def test_softmax_on_raw_bytes_reaches_the_mode_in_few_steps(seed, sd):
     assert fit.steps < 150
 
 
+@pytest.mark.slow
 def test_softmax_under_jit():
     x, y = pictures(1)
     fit = jax.jit(lambda x, y: fit_map(softmax(0.03), x, y))(x, y)
@@ -64,6 +65,7 @@ def test_softmax_under_jit():
     assert nats_from_the_mode(jax.tree.map(np.float64, fit.params), x, y, 0.03) < 5e-5 * CLASSES * PIXELS
 
 
+@pytest.mark.slow
 def test_softmax_without_a_prior_tells_a_mode_from_a_flat_or_a_separated_direction():
     random = np.random.default_rng(0)
     x, y = 1000 + random.normal(size=(5000, PIXELS)), random.integers(CLASSES, size=5000)

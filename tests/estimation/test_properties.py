@@ -100,6 +100,7 @@ def test_polynomial_coordinates_agree_with_plain_monomials(domain):
 
 
 @pytest.mark.parametrize("kind", LIKELIHOODS)
+@pytest.mark.slow
 def test_sampled_and_blocked_rows_agree_with_whole_rows(kind):
     model, x, y, random = simulated(kind, 1, rows=110_003)
     order, weights = np.argsort(y), random.integers(1, 4, len(y))

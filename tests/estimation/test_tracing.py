@@ -81,6 +81,7 @@ def test_under_vmap_each_member_has_its_own_status():
     assert "2 CONVERGED" in str(fits)
 
 
+@pytest.mark.slow
 def test_a_custom_function_with_restarts_under_vmap():
     x, rates = np.arange(41) / 4, jnp.array([1.0, 3.0])
 

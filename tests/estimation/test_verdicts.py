@@ -130,6 +130,7 @@ def test_many_parameters_match_scikit_learn(rows):
     assert -1e-6 < mapml.log_posterior(model, best, x, y > 0) - (fit.log_likelihood + fit.log_prior) < 5e-5 * 1101
 
 
+@pytest.mark.slow
 def test_many_parameters_by_least_squares():
     x, y = many_columns(3000)
     fit = fit_ml(LINE, x, y)
@@ -137,6 +138,7 @@ def test_many_parameters_by_least_squares():
     assert_allclose(predict(fit, x).mean, linear_model.LinearRegression(tol=1e-14).fit(x, y).predict(x), atol=0.01)
 
 
+@pytest.mark.slow
 def test_many_parameters_with_no_answer():
     x, y = many_columns(3000)
     failing(fit_ml, Status.NO_OPTIMUM, "prior", LOGISTIC, x[:300], y[:300] > 0)

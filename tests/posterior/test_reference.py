@@ -15,6 +15,7 @@ from mapml import Model, compare, functions, likelihoods, sample_posterior
 
 
 @pytest.mark.parametrize("name", posteriordb.POSTERIORS)
+@pytest.mark.slow
 def test_posteriordb(name):
     folder = reference(f"posteriordb/{name}")
     model, x, y, reported = posteriordb.load(folder)
@@ -27,11 +28,13 @@ def test_posteriordb(name):
         assert_allclose(draws.std(), expected["sd"], rtol=0.1, err_msg=entry)
 
 
+@pytest.mark.slow
 def test_a_few_divergences_are_cured_whatever_the_key():
     model, x, y, _ = posteriordb.load(reference("posteriordb/eight_schools-eight_schools_noncentered"))
     assert all(sample_posterior(model, x, y, key=key).converged for key in range(20))
 
 
+@pytest.mark.slow
 def test_fifteen_rows_of_electricity_demand():
     data = pd.read_csv(reference("electricity/pittsburgh_all_year.csv"))
     train, test = data[:1401:100], data[data.date >= "2015"]

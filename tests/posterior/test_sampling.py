@@ -70,6 +70,7 @@ def test_a_hierarchy_with_no_mode(unit):
     assert_allclose(posterior.mean["tau"], tau @ density / density.sum(), rtol=0.015)
 
 
+@pytest.mark.slow
 def test_over_a_thousand_parameters():
     scale = np.geomspace(1e-3, 1e3, 1100)
     model = Model(lambda p, x: p["a"], lambda p, f, x: dist.Normal(f, x), {"a": dist.Normal(0, scale)})
@@ -92,6 +93,7 @@ def calibration_p_value(runs):
 
 
 @pytest.mark.filterwarnings("ignore::mapml.FitWarning")  # short chains on three rows are sometimes flagged
+@pytest.mark.slow
 def test_calibration_passes_and_fails_without_the_jacobian(monkeypatch):
     assert calibration_p_value(500) > 0.01
     monkeypatch.setattr(Problem, "over_coordinates", lambda problem: problem)

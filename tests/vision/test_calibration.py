@@ -63,6 +63,7 @@ def test_opencvs_estimates_and_errors():
     assert_allclose(seen, pixels[3], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_corrupted_corners_are_withstood_and_named():
     points, pixels, _ = views_of("zhang1998")
     pixels = np.array(pixels)
@@ -122,6 +123,7 @@ def test_a_solid_target_far_from_the_origin_needs_no_guess(focal, k1):
     )
 
 
+@pytest.mark.slow
 def test_hundreds_of_unequal_views_have_errors_that_match_opencv():
     pixels = [seen[: 20 + view % 35].astype("f4") for view, seen in enumerate(simulated(0, views=170))]
     points = [BOARD[: len(seen)].astype("f4") for seen in pixels]
@@ -140,6 +142,7 @@ def test_hundreds_of_unequal_views_have_errors_that_match_opencv():
     )
 
 
+@pytest.mark.slow
 def test_the_example_and_the_uncertainty_that_it_draws(monkeypatch, tmp_path, capsys):
     monkeypatch.syspath_prepend(ROOT / "examples")
     monkeypatch.setattr(sys, "argv", ["example", "--output", str(tmp_path)])

@@ -30,6 +30,7 @@ def squares(points, pixels, rotation, translation, camera=MATRIX):
     return ((pixels - vision.project(points, rotation, translation, camera)) ** 2).sum()
 
 
+@pytest.mark.slow
 def test_starry_night():
     folder = reference("pose/starry_night")
     camera = json.loads((folder / "camera.json").read_text())
@@ -95,6 +96,7 @@ def test_the_covariance_covers_nine_times_in_ten_at_any_angle_and_origin(angle):
     assert 0.87 < np.mean((low["translation"] < place) & (place < high["translation"])) < 0.93
 
 
+@pytest.mark.slow
 def test_a_far_square_has_two_poses_as_opencv_finds_and_a_prior_picks_one():
     pixels = np.random.default_rng(0).normal(vision.project(SQUARE, [0.4, 0.1, 0], [0.1, 0, 3], MATRIX), 0.5)
     known = likelihoods.gaussian(0.5)
@@ -114,6 +116,7 @@ def test_a_far_square_has_two_poses_as_opencv_finds_and_a_prior_picks_one():
     assert_allclose(fit.params["rotation"], other.rotation, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_wrong_matches_and_distortion():
     random, camera = np.random.default_rng(0), (MATRIX, [-0.3, 0.1, 1e-3, 0, 0])
     points, rotations = random.uniform(-1, 1, (24, 3)), Rotation.random(20, rng=random).as_rotvec()
