@@ -12,9 +12,10 @@ from support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LAYERS = [
-    *["errors", "metrics", "status", "arrays", "devices", "threads", "progress", "model", "frames", "data", "labels"],
-    *["results", "mixtures", "likelihoods", "networks", "groups", "functions", "objective", "solvers", "estimation"],
-    *["densities", "prediction", "posterior", "neighbors", "selection", "vision", "plots", "saving", "interop"],
+    *["errors", "metrics", "status", "arrays", "memory", "devices", "passes", "threads", "progress", "model", "frames"],
+    *["data", "labels", "results", "mixtures", "likelihoods", "networks", "groups", "functions", "objective"],
+    *["solvers", "estimation", "densities", "prediction", "posterior", "neighbors", "selection", "vision", "plots"],
+    *["saving", "interop"],
 ]
 EXAMPLES = {
     "choose_degree_and_scale": r"\n[236] +\(best\)",

@@ -1,15 +1,18 @@
 """What every result shares."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
 
-from mapml.arrays import Array, Params, namespace, record, static
+from mapml.arrays import Array, Params, Tree, namespace, record, static
 from mapml.errors import InputError
 from mapml.model import Model
 from mapml.results.tables import Tabular
+
+RowShapes = tuple[tuple[Any, tuple[int, ...]], ...]
 
 
 @record
@@ -20,6 +23,13 @@ class Form:
     affine: Any  # a linear function in well-conditioned coordinates, a linearised one, or None
     names: tuple[str, ...] = static()
     target_shape: tuple[int, ...] = static()
+    row_shapes: RowShapes | None = static(default=None)  # lets a loaded result try out the user's own callables
+
+
+def row_shapes(x: Tree) -> RowShapes:
+    """The shape of one row of each column of `x`. An array is one column, named None."""
+    columns = x if isinstance(x, Mapping) else {} if x is None else {None: x}
+    return tuple((name, tuple(column.shape[1:])) for name, column in columns.items())
 
 
 class Result(Tabular):
