@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Self
 
@@ -12,7 +12,8 @@ import numpy as np
 import scipy.special
 
 from mapml.arrays import Array, Params, Tree, as_array, as_float, is_traced, namespace, record, static
-from mapml.data import as_columns, numbers, row_count, table_of
+from mapml.data import TableReader, as_columns, numbers, row_count
+from mapml.data.frames import readers_in, width_of
 from mapml.errors import InputError
 from mapml.groups import grouped
 from mapml.model import ReadyFunction
@@ -22,12 +23,15 @@ __all__ = ["add", "basis", "convnet", "grouped", "linear", "mlp", "polynomial"]
 
 MAX_MONOMIALS = 5000
 
+Owners = tuple[int | None, ...]  # for each column of a table, whose indicator it is, if it is one
+
 
 def linear(intercept: bool = True, columns: Any = None, standardize: bool = False) -> "Linear":
     """`x @ coef + intercept`. Rows of any shape are flattened.
 
     `columns` picks names from a dict or frame, or positions from an array. With `standardize`, `coef` and
     its prior refer to columns scaled to mean 0 and standard deviation 1 on the training rows.
+    A text or categorical column becomes an indicator for each level but the first.
     """
     return Linear(intercept, as_columns(columns), standardize)
 
@@ -36,7 +40,7 @@ def polynomial(degree: int, intercept: bool = True, domain: Any = None, columns:
     """Powers 1 to `degree` of `x`; for several columns, all monomials up to that degree, lowest first.
 
     `domain=(low, high)` is mapped to [-1, 1] first, which puts the coefficients on one scale for a prior.
-    Give one pair for all columns, or a pair for each.
+    Give one pair for all columns, or a pair for each. Indicators and booleans are neither mapped nor squared.
     """
     if not isinstance(degree, int | np.integer) or degree < 0:
         raise InputError(f"degree must be a whole number, 0 or more, not {degree!r}.")
@@ -68,11 +72,12 @@ def add(intercept: bool = True, **parts: Callable[..., Any]) -> "Sum":
 
 
 @record
-class Term(ReadyFunction):
+class Term(TableReader, ReadyFunction):
     """A function that is linear in its parameters."""
 
     intercept: bool = static()
     columns: tuple[Any, ...] | None = static()
+    coding: tuple[Any, ...] | None = static(default=None, kw_only=True)
 
     def features(self, x: Tree) -> Array:
         raise NotImplementedError
@@ -93,7 +98,7 @@ class Term(ReadyFunction):
         return features @ coef + (params["intercept"] if self.intercept else 0.0)
 
     def bind(self, x: Tree, weights: Array | None) -> Self:
-        return replace(self, columns=tuple(x)) if self.columns is None and isinstance(x, Mapping) else self
+        return self.with_coding(x)
 
     def init(self, x: Tree, baseline: Array) -> Params:
         count = self.features(jax.tree.map(lambda column: column[:1], x)).shape[1]
@@ -102,18 +107,8 @@ class Term(ReadyFunction):
     def _constant(self, count: int, baseline: Array) -> Params:
         return {"coef": np.zeros((count, *baseline.shape))} | ({"intercept": baseline} if self.intercept else {})
 
-    def columns_read(self) -> tuple[Any, ...] | None:
-        return self.columns
-
     def linear_terms(self) -> dict[tuple[str, ...], Any]:
         return {("coef",): self}
-
-    def _table(self, x: Tree) -> Array:
-        return table_of(x, self.columns)
-
-    def _column_names(self, count: int) -> list[str] | None:
-        named = self.columns is not None and len(self.columns) == count and isinstance(self.columns[0], str)
-        return [str(name) for name in self.columns or ()] if named else None
 
 
 @record
@@ -126,7 +121,7 @@ class Linear(Term):
         bound = super().bind(x, weights)
         if not self.standardize or self.mean is not None:
             return bound
-        table = as_float(bound._table(x))
+        table = as_float(bound.table(x))
         xp = namespace(table, weights)
         # Measured from the first row, a constant column has a spread of exactly zero.
         mean = table[0] + xp.average(table - table[0], axis=0, weights=weights)
@@ -135,14 +130,14 @@ class Linear(Term):
 
     def features(self, x: Tree) -> Array:
         if not self.standardize:
-            return self._table(x)
+            return self.table(x)
         if self.mean is None:
             return self.bind(x, None).features(x)
-        check_width(table := self._table(x), self.mean)
+        check_width(table := self.table(x), self.mean)
         return (table - self.mean) / self.scale
 
     def feature_names(self, count: int) -> list[str] | None:
-        return self._column_names(count)
+        return self.table_names()
 
 
 @record
@@ -151,44 +146,56 @@ class Polynomial(Term):
     domain: Array | None
 
     def features(self, x: Tree) -> Array:
-        table = as_float(self._table(x))
+        if self.coding is None:
+            return self.with_coding(x).features(x)
+        table = as_float(self.table(x))
         middle, half = self._interval(table.shape[1])
         xp, mapped = namespace(table, middle), (table - middle) / half
         products: dict[tuple[int, ...], Array] = {(): xp.ones_like(mapped[:, 0])}
-        for factors in _monomials(table.shape[1], self.degree):
+        for factors in _monomials(self._owners(table.shape[1]), self.degree):
             products[factors] = products[factors[:-1]] * mapped[:, factors[-1]]
         return xp.stack(list(products.values()), axis=1)[:, 1:]
 
     def feature_names(self, count: int) -> list[str] | None:
         width = next(n for n in itertools.count(1) if math.comb(n + self.degree, n) > count)
-        names = self._column_names(width) or (["x"] if width == 1 else [f"x{i}" for i in range(width)])
-        powers = _exponents(width, self.degree)[1:]
+        names = self.table_names("x") or (["x"] if width == 1 else [f"x{i}" for i in range(width)])
+        powers = _exponents(self._owners(len(names)), self.degree)[1:]
         return [
             " ".join(n + f"^{k}" * (k > 1) for n, k in zip(names, row.tolist(), strict=True) if k) for row in powers
         ]
 
     def conditioned(self, x: Tree) -> tuple[Term, Array, Array]:
-        table = as_float(self._table(x))
+        table = as_float(self.table(x))
         xp, width = namespace(table, self.domain), table.shape[1]
         low, high = table.min(axis=0), table.max(axis=0)
         margin = xp.where(high > low, 0.0, xp.maximum(xp.abs(low), 1.0))
         spanning = replace(self, domain=xp.stack([low - margin, high + margin], axis=1))
         return spanning, spanning._expansion_in(self, width), self._expansion_in(spanning, width)
 
+    def _owners(self, width: int) -> Owners:
+        codings = enumerate(self.coding or ())
+        owners = [None if isinstance(coding, int) else i for i, coding in codings for _ in range(width_of(coding))]
+        return tuple(owners) if len(owners) == width else (None,) * width
+
     def _interval(self, width: int) -> tuple[Array, Array]:
         if self.domain is None:
             return np.zeros(width), np.ones(width)
-        if self.domain.ndim == 2 and len(self.domain) != width:
-            raise InputError(f"x has {width} columns, but the polynomial has a domain for {len(self.domain)}.")
-        low, high = self.domain[..., 0] * np.ones(width), self.domain[..., 1] * np.ones(width)
-        return (low + high) / 2, (high - low) / 2
+        domain, is_number = self.domain, np.array([owner is None for owner in self._owners(width)])
+        if domain.ndim == 2 and len(domain) != width:
+            if len(domain) != is_number.sum():
+                raise InputError(
+                    f"x has {is_number.sum()} columns of numbers, but the polynomial has a domain for {len(domain)}."
+                )
+            domain = domain[is_number.cumsum() - 1]
+        low, high, where = domain[..., 0], domain[..., 1], namespace(domain).where
+        return where(is_number, (low + high) / 2, 0.0), where(is_number, (high - low) / 2, 1.0)
 
     def _expansion_in(self, other: "Polynomial", width: int) -> Array:
         """Column j expands our monomial j in those of `other`, by the binomial theorem."""
         (middle, half), (other_middle, other_half) = self._interval(width), other._interval(width)
         slope, offset = other_half / half, (other_middle - middle) / half
         matrix: Array = 1.0
-        for column, powers in enumerate(_exponents(width, self.degree).T):
+        for column, powers in enumerate(_exponents(self._owners(width), self.degree).T):
             ours, theirs = powers[None, :], powers[:, None]
             factor = slope[column] ** theirs * offset[column] ** np.maximum(ours - theirs, 0)
             matrix = matrix * scipy.special.binom(ours, theirs) * factor
@@ -198,6 +205,9 @@ class Polynomial(Term):
 @record
 class Basis(Term):
     expand: Callable[[Any], Any] = static()
+
+    def readers(self) -> list[TableReader | None]:
+        return [None]
 
     def bind(self, x: Tree, weights: Array | None) -> Self:
         return self
@@ -232,9 +242,8 @@ class Sum(ReadyFunction):
         params = {name: part.init(x, baseline) for name, part in self.ready.items()}
         return params | ({"intercept": baseline} if self.intercept else {})
 
-    def columns_read(self) -> tuple[Any, ...] | None:
-        read = [part.columns_read() for part in self.ready.values()]
-        return None if self.custom or None in read else tuple(dict.fromkeys(itertools.chain(*read)))
+    def readers(self) -> list[TableReader | None]:
+        return [reader for part in self.ready.values() for reader in readers_in(part)] + [None] * len(self.custom)
 
     def ready_parts(self) -> dict[tuple[str, ...], ReadyFunction]:
         inner = {name: self.ready[name].ready_parts() for name in sorted(self.ready)}
@@ -255,17 +264,27 @@ def check_width(features: Array, coef: Array) -> None:
         )
 
 
-def _monomials(width: int, degree: int) -> list[tuple[int, ...]]:
-    """The columns multiplied in each monomial."""
-    if (count := math.comb(width + degree, degree) - 1) > MAX_MONOMIALS:
-        raise InputError(
-            f"A polynomial of degree {degree} in {width} columns has {count:,} terms; the limit is "
-            f"{MAX_MONOMIALS:,}. Lower the degree, or sum one polynomial per column with functions.add."
+@functools.lru_cache(maxsize=32)
+def _monomials(owners: Owners, degree: int) -> list[tuple[int, ...]]:
+    """The columns multiplied in each monomial. Two indicators of one column would make zero, or a repeat."""
+    found: list[tuple[int, ...]] = []
+    latest: list[tuple[int, ...]] = [()]
+    after = {owner: column + 1 for column, owner in enumerate(owners) if owner is not None}
+    least = [column if owner is None else after[owner] for column, owner in enumerate(owners)]
+    for _ in range(degree):
+        higher = (
+            (*lower, column) for lower in latest for column in range(least[lower[-1]] if lower else 0, len(owners))
         )
-    return [c for k in range(1, degree + 1) for c in itertools.combinations_with_replacement(range(width), k)]
+        found += (latest := list(itertools.islice(higher, MAX_MONOMIALS + 1)))
+        if len(found) > MAX_MONOMIALS:
+            raise InputError(
+                f"A polynomial of degree {degree} in {len(owners)} columns has too many terms; the limit is "
+                f"{MAX_MONOMIALS:,}. Lower the degree, or sum one polynomial per column with functions.add."
+            )
+    return found
 
 
 @functools.lru_cache(maxsize=32)
-def _exponents(width: int, degree: int) -> np.ndarray:
+def _exponents(owners: Owners, degree: int) -> np.ndarray:
     """The power of each column in each monomial, the constant first."""
-    return np.array([np.bincount(np.array(c, int), minlength=width) for c in [(), *_monomials(width, degree)]])
+    return np.array([np.bincount(np.array(c, int), minlength=len(owners)) for c in [(), *_monomials(owners, degree)]])

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from mapml.arrays import Params, Tree
+from mapml.data import Frame
 from mapml.errors import InputError
 
 
@@ -44,4 +45,6 @@ class Grouped:
         group = jnp.asarray(x[self.by]).astype(int)
         # A group that does not exist gives NaN, where plain indexing would give the last one's values.
         by_row = jax.tree.map(lambda a: jnp.take(a, group, axis=0, mode="fill"), jax.vmap(self.of_group)(own))
-        return jax.vmap(lambda mine, row: self.of_row({**params, **mine}, row))(by_row, dict(x))
+        return jax.vmap(lambda mine, row: self.of_row({**params, **mine}, row))(
+            by_row, x if isinstance(x, Frame) else dict(x)
+        )

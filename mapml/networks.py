@@ -1,8 +1,7 @@
 """Ready neural networks. Their `kernels` and `biases` act on `x` as it is given, so priors are in the user's units."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mapml.arrays import Array, Params, Tree, as_array, record, static
-from mapml.data import as_columns, check_count, table_of
+from mapml.data import TableReader, as_columns, check_count
 from mapml.errors import InputError
 from mapml.model import Model, ReadyFunction
 
@@ -127,17 +126,15 @@ class Network(ReadyFunction):
 
 
 @record
-class Perceptron(Network):
+class Perceptron(TableReader, Network):
     columns: tuple[Any, ...] | None = static()
+    coding: tuple[Any, ...] | None = static(default=None, kw_only=True)
 
     def inputs(self, x: Tree) -> Array:
-        return table_of(x, self.columns)
+        return self.table(x)
 
     def bind(self, x: Tree, weights: Array | None) -> Self:
-        return replace(self, columns=tuple(x)) if self.columns is None and isinstance(x, Mapping) else self
-
-    def columns_read(self) -> tuple[Any, ...] | None:
-        return self.columns
+        return self.with_coding(x)
 
 
 @record
@@ -154,9 +151,6 @@ class ConvNet(Network):
 
     def bind(self, x: Tree, weights: Array | None) -> Self:
         return self
-
-    def columns_read(self) -> None:
-        return None
 
     def front(self, row_shape: Shape) -> tuple[list[Shape], int]:
         *sides, colours = row_shape

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from mapml.arrays import Params, precision
+from mapml.data import inputs
 from mapml.densities import log_likelihood, log_prior
 from mapml.errors import FitWarning, InputError
 from mapml.estimation.fitting import fit_map, fit_ml
@@ -103,7 +104,7 @@ def _view(fits: list[Fit], pair: list[str]) -> np.ndarray:
 
 def _on_grid(fit: Fit, x: Any, y: Any, weights: Any, pair: list[str], across: np.ndarray, up: np.ndarray) -> Any:
     entries = np.array([fit.names.index(name) for name in pair])
-    model = fit.model
+    model, x = fit.model, inputs(fit.model, x)
 
     def densities(point: jax.Array) -> tuple[jax.Array, jax.Array]:
         params = unflatten(jax.numpy.asarray(flatten(fit.params)).at[entries].set(point), fit.params)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mapml.arrays import Array, cast
-from mapml.data import array, inputs, prepare, row_count, targets
+from mapml.data import array, check_indexes, inputs, prepare, row_count, targets
 from mapml.errors import InputError
 from mapml.estimation import dense
 from mapml.estimation.assembly import assemble
@@ -48,6 +48,7 @@ def fit_batch(
     array([[ 1.1],
            [-1.3]])
     """
+    check_indexes(x, weights, *(ys if isinstance(ys, list | tuple) else ()))
     ys = array("ys", ys)
     with crew("fit_batch", len(ys), dtype, progress) as workers:
         model, encoded = _bound_to_all(model, x, ys)
@@ -60,7 +61,7 @@ def fit_batch(
             estimator = fit_map if model.prior else fit_ml
             options = {"weights": weights, "key": key, "dtype": dtype, "progress": False, "std_errors": errors}
             try:
-                found.put(index, estimator(model, x, ys[index], **options))
+                found.put(index, estimator(model, data.x, ys[index], **options))
             except InputError as error:
                 found.refuse(index, str(error))
 

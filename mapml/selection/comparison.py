@@ -10,7 +10,7 @@ import numpy as np
 
 from mapml import metrics
 from mapml.arrays import precision
-from mapml.data import check_lengths, inputs, prepare, targets
+from mapml.data import prepare, scored_rows, targets
 from mapml.errors import FitWarning, InputError
 from mapml.estimation.fitting import fit_map, fit_ml
 from mapml.model import Model
@@ -125,7 +125,7 @@ def _check_test(model: Model, x: Any, y: Any, test: Any) -> None:
     with precision():
         model, _ = prepare(model, x, y)
         try:
-            check_lengths(inputs(model, test[0]), targets(model.likelihood, test[1]))
+            scored_rows(model, *test)
         except InputError as error:
             raise InputError(f"In test: {error}") from None
 

@@ -49,12 +49,13 @@ def fit_path(
     models = [with_scale(model, name, scale) for scale in checked_scales(scales)]
     found = Gathering(len(models))
     with crew("fit_path", len(models), dtype, progress) as workers:
-        problem = pose(*prepare(models[0], x, y, weights), with_prior=True, boxed=True)
+        bound, data = prepare(models[0], x, y, weights)
+        problem = pose(bound, data, with_prior=True, boxed=True)
         errors = wants_errors(std_errors, problem.space.size)
 
         def alone(index: int) -> None:
             options = {"weights": weights, "key": key, "dtype": dtype, "progress": False, "std_errors": errors}
-            found.put(index, fit_map(models[index], x, y, **options))
+            found.put(index, fit_map(models[index], data.x, y, **options))
 
         if can_share_rows(model):
             for where, fit in sweep(problem, models, errors):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mapml.data import Data, array, prepare
+from mapml.data import Data, array, check_indexes, prepare
 from mapml.errors import FitWarning, InputError, listing
 from mapml.estimation.fitting import fit_map, fit_ml, fit_problem
 from mapml.estimation.modes import Options
@@ -86,7 +86,7 @@ def cross_validate(
             (training rows, held-out rows). Give rows that are in time order labels or pairs, as shuffling leaks.
         estimator: `fit_ml`, `fit_map`, `fit_laplace`, `sample_posterior`, or any callable like them.
 
-    Each fit sees its training rows alone, and only the list of classes comes from all of them.
+    Each fit sees its training rows alone, and only the lists of classes and levels come from all of them.
     """
     if not callable(estimator):
         raise InputError(f"estimator must be a function such as mapml.fit_map, not {estimator!r}.")
@@ -102,6 +102,7 @@ def validate(
 ) -> Validation:
     if not (isinstance(models, Mapping) and models and all(isinstance(m, Model) for m in models.values())):
         raise InputError('models must be a dict of mapml.Model, such as {"line": line, "cubic": cubic}.')
+    check_indexes(*data, folds, called="x, y, weights and folds")
     with crew("cross_validate", None, dtype, progress) as workers:
         families = _families(models, data, shared=estimator is fit_map)
         likelihood, (_, y, weights) = families[0].models[0].likelihood, families[0].data
@@ -127,7 +128,7 @@ def validate(
 
 
 def _families(models: Mapping[Any, Model], given: tuple[Any, ...], shared: bool) -> list[_Family]:
-    """Of all that a model learns from the data, only its classes are taken from every row."""
+    """Of all that a model learns from the data, only its classes and levels are taken from every row."""
     families: list[_Family] = []
     firsts: list[Model] = []
     for name, model in models.items():
