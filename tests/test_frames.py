@@ -19,7 +19,7 @@ from support import LINE, LOGISTIC, flat
 
 import mapml
 from mapml import InputError, Model, fit_map, fit_ml, functions, likelihoods, predict
-from mapml.data import inputs
+from mapml.data import inputs, matched_tables
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -298,6 +298,15 @@ def test_a_numeric_frame_is_copied_once_at_most():
         assert peak < 1.3 * table.nbytes
         assert np.array_equal(found, table)
         assert found.flags.c_contiguous
+
+
+def test_neighbours_tables_are_matched_by_name():
+    train, queries = matched_tables(
+        train=pd.DataFrame({"a": [1, 2], "b": [3, 4]}), queries=pl.LazyFrame({"b": [5], "note": ["x"], "a": [6]})
+    )
+    assert (train.tolist(), queries.tolist()) == ([[1, 3], [2, 4]], [[6, 5]])
+    with pytest.raises(InputError, match=r"train\['colour'\] has 'red' at row 0"):
+        matched_tables(train=COLUMNS, queries=COLUMNS)
 
 
 def test_too_many_indicators_are_refused():

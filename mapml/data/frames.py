@@ -1,6 +1,7 @@
 """Named columns: one table for the ready functions, and single columns for the user's own code."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -40,8 +41,8 @@ class Frame(Mapping[Any, Array]):
             return self.apart[self.apart_names.index(name)]
         if (refusal := dict(self.refusals).get(name)) is not None:
             raise InputError(refusal)
-        table, coding = self.table_of((name,)), dict(self.coding)[name]
-        return table[:, 0] if coding in (1, FLAG) else table
+        first, last, coding = self._spans[name]
+        return as_array(self.table)[:, first if coding in (1, FLAG) else slice(first, last)]
 
     def __contains__(self, name: object) -> bool:
         return name in self.names
@@ -55,15 +56,23 @@ class Frame(Mapping[Any, Array]):
 
     def table_of(self, columns: Sequence[Any]) -> Array:
         """A view, if they are neighbours."""
-        table, names = as_array(self.table), tuple(name for name, _ in self.coding)
-        if columns == names:
+        table, runs = as_array(self.table), list[tuple[int, int]]()
+        if columns == tuple(name for name, _ in self.coding):
             return table
-        edges = itertools.pairwise(itertools.accumulate((width_of(coding) for _, coding in self.coding), initial=0))
-        spans, runs = dict(zip(names, edges, strict=True)), list[tuple[int, int]]()
-        for first, last in map(spans.__getitem__, columns):
+        for first, last, _ in map(self._spans.__getitem__, columns):
             runs.append((runs.pop()[0] if runs and runs[-1][1] == first else first, last))
         pieces = [table[:, first:last] for first, last in runs]
         return pieces[0] if len(pieces) == 1 else namespace(table).concatenate(pieces, axis=1)
+
+    def row_shapes(self) -> tuple[tuple[Any, tuple[int, ...]], ...]:
+        """The shape of one row of each column of numbers."""
+        packed = {name: (width_of(c),) * (width_of(c) > 1) for name, c in self.coding if not has_levels(c)}
+        return tuple((packed | {n: a.shape[1:] for n, a in zip(self.apart_names, self.apart, strict=True)}).items())
+
+    @functools.cached_property
+    def _spans(self) -> dict[Any, tuple[int, int, Coding]]:
+        edges = itertools.accumulate((width_of(coding) for _, coding in self.coding), initial=0)
+        return {name: (*span, c) for (name, c), span in zip(self.coding, itertools.pairwise(edges), strict=True)}
 
 
 class TableReader:

@@ -7,17 +7,20 @@ from typing import Any
 import numpy as np
 
 from mapml.arrays import Array
+from mapml.data import Frame
 from mapml.objective.design import Affine
 from mapml.objective.parts import linear_terms
 from mapml.objective.problem import Problem
 from mapml.objective.space import Slot
-from mapml.results.form import Form
+from mapml.results.form import Form, row_shapes
 
 
 def form_of(problem: Problem, affine: tuple[Array, Array] | None) -> Form:
     """What a result keeps of its problem. `affine` is the fitted slopes and level of a linear function."""
     fitted = None if affine is None else Affine(problem.terms, problem.centre, *affine)
-    return Form(problem.model, fitted, entry_names(problem), problem.data.y.shape[1:])
+    x, y, _ = problem.data
+    shapes = x.row_shapes() if isinstance(x, Frame) else row_shapes(x)
+    return Form(problem.model, fitted, entry_names(problem), y.shape[1:], shapes)
 
 
 def entry_names(problem: Problem) -> tuple[str, ...]:
