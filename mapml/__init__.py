@@ -13,6 +13,7 @@ from mapml.posterior.sampling import sample_posterior
 from mapml.prediction import Prediction, predict
 from mapml.results.fit import Fit
 from mapml.results.posterior import Posterior
+from mapml.saving import load, save
 from mapml.selection.batches import fit_batch
 from mapml.selection.comparison import Comparison, compare
 from mapml.selection.paths import fit_path
@@ -42,6 +43,7 @@ __all__ = [
     "functions",
     "init_params",
     "likelihoods",
+    "load",
     "log_likelihood",
     "log_posterior",
     "log_prior",
@@ -49,6 +51,7 @@ __all__ = [
     "neighbors",
     "predict",
     "sample_posterior",
+    "save",
     "simulate",
     "tune_prior",
     "vision",

@@ -25,6 +25,7 @@ class Posterior(Result):
         divergences, gradients_per_draw: NUTS only, after warm-up.
         pareto_k: Laplace only. Above 0.7 the approximation is poor. NaN for networks and large models.
         log_evidence: Laplace only. None if any prior is flat.
+        sample_stats: NUTS only. `diverging` and `n_steps` by chain and draw, under ArviZ's names.
     """
 
     draws: Params
@@ -40,6 +41,7 @@ class Posterior(Result):
     gradients_per_draw: float | None = None
     pareto_k: float | None = None
     log_evidence: float | None = None
+    sample_stats: dict[str, Array] | None = None
 
     @property
     def is_poor(self) -> bool:

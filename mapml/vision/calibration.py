@@ -149,7 +149,7 @@ def _with_matrix(view: Params) -> Params:
     return view | {"rotation": rotation_matrix(view["rotation"])}
 
 
-_PROJECTION = Grouped(_pixel, "view", ("rotation", "translation"), _with_matrix, reads_no_globals=True)
+PROJECTION = Grouped(_pixel, "view", ("rotation", "translation"), _with_matrix, reads_no_globals=True)
 
 
 def _model(
@@ -171,7 +171,7 @@ def _model(
             raise InputError(
                 f"distortion names {name!r}, but may name only {listing(DISTORTION)}.{suggestion(name, DISTORTION)}"
             )
-    model = Model(_PROJECTION, noise_model(likelihood), prior, fixed=fixed, rowwise=True)
+    model = Model(PROJECTION, noise_model(likelihood), prior, fixed=fixed, rowwise=True)
     unused = [name for name in (*DISTORTION, "skew") if name not in estimated + ("skew",) * bool(skew)]
     if idle := [name for name in unused if name in model.prior and name not in model.fixed]:
         raise InputError(f"prior names {listing(idle)}, which distortion and skew leave at zero.")
