@@ -5,6 +5,7 @@ Outside a JAX trace the edge of the library computes in NumPy, which compiles no
 """
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeAlias, TypeVar, dataclass_transform
@@ -31,6 +32,51 @@ def static(**options: Any) -> Any:
 def record(cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass and a pytree."""
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+
+
+class Distant:
+    """Rows that must not be copied whole, being on devices or on disk. Indexing them brings a few to the host."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    def rows(self, positions: np.ndarray | slice) -> np.ndarray:
+        raise NotImplementedError
+
+    def whole(self) -> np.ndarray:
+        """For the few methods that cannot do without; refused if they would not fit."""
+        raise NotImplementedError
+
+    def changed(self, dtype: np.dtype, row_shape: tuple[int, ...]) -> "Distant":
+        raise NotImplementedError
+
+    def sum(self) -> Array:
+        raise NotImplementedError
+
+    ndim = property(lambda self: len(self.shape))
+    size = property(lambda self: math.prod(self.shape))
+    itemsize = property(lambda self: self.dtype.itemsize)
+    nbytes = property(lambda self: self.size * self.itemsize)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, positions: Any) -> np.ndarray:
+        return self.rows(np.array([positions]))[0] if isinstance(positions, int | np.integer) else self.rows(positions)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.whole(), dtype)
+
+    def astype(self, dtype: Any) -> "Distant":
+        return self if dtype == self.dtype else self.changed(np.dtype(dtype), self.shape[1:])
+
+    def reshape(self, rows: int, *row_shape: int) -> "Distant":
+        shape = np.broadcast_to(0, self.shape[1:]).reshape(row_shape).shape
+        return self if shape == self.shape[1:] else self.changed(self.dtype, shape)
+
+
+def is_distant(*trees: Tree) -> bool:
+    return any(isinstance(leaf, Distant) for leaf in jax.tree.leaves(trees))
 
 
 def is_traced(*trees: Tree) -> bool:
@@ -62,6 +108,10 @@ def choose(condition: Array, if_true: T, if_false: T) -> T:
 
 def as_array(value: Any, dtype: Any = None) -> Array:
     """On the host, always a new view: JAX remembers, by identity, the precision it last gave an array."""
+    if isinstance(value, np.ndarray | np.generic):
+        return np.asarray(value, dtype).view()
+    if isinstance(value, Distant):
+        return value if dtype is None else value.astype(dtype)
     return jnp.asarray(value, dtype) if is_traced(value) else np.asarray(value, dtype).view()
 
 
@@ -81,10 +131,7 @@ def working_dtype() -> np.dtype:
 def cast(tree: T) -> T:
     """Every leaf as a float of the working precision, so that a 1 and a 1.0 share one compiled program."""
     dtype = working_dtype()
-    return jax.tree.map(
-        lambda leaf: jnp.asarray(leaf, dtype) if isinstance(leaf, jax.core.Tracer) else np.asarray(leaf, dtype).view(),
-        tree,
-    )
+    return jax.tree.map(lambda leaf: as_array(leaf, dtype), tree)
 
 
 def epsilon() -> float:

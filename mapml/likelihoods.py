@@ -14,6 +14,7 @@ from mapml.data import check_target_shape, fits_within, numbers, place
 from mapml.errors import InputError, listing
 from mapml.mixtures import gaussian_mixture
 from mapml.model import ReadyLikelihood
+from mapml.passes import derived, deviation, first_where, mean, total
 
 __all__ = [
     "bernoulli",
@@ -88,7 +89,7 @@ class LocationScale(OneOutputPerTarget):
         return self
 
     def baseline(self, y: Array, weights: Array | None) -> Array:
-        return _mean(y, weights)
+        return mean(y, weights)
 
     def parameter_names(self) -> tuple[str, ...]:
         return ("sigma",) if self.sigma is None else ()
@@ -140,7 +141,7 @@ class Heteroscedastic(ReadyLikelihood):
 
     def baseline(self, y: Array, weights: Array | None) -> Array:
         xp = namespace(y, weights)
-        return xp.hstack([_mean(y, weights), xp.log(_spread(y, weights))])
+        return xp.hstack([mean(y, weights), xp.log(_spread(y, weights))])
 
     def check_outputs(self, outputs: Tree, y_shape: tuple[int, ...]) -> None:
         shape, wanted = _shape_of(outputs), ((*y_shape[:-1], 2 * y_shape[-1]) if y_shape[1:] else (*y_shape, 2))
@@ -170,14 +171,12 @@ class Poisson(OneOutputPerTarget):
         return LogRatePoisson(outputs)
 
     def encode(self, y: Array) -> Array:
-        y = as_float(numbers("y", y))
-        if not is_traced(y) and (wrong := (y < 0) | (y != np.floor(y))).any():
-            index = np.argwhere(wrong)[0]
-            raise InputError(f"y has {y[tuple(index)]:g} at {place(index)}, but Poisson counts are 0, 1, 2, ...")
+        if wrong := first_where(_is_no_count, y := as_float(numbers("y", y))):
+            raise InputError(f"y has {wrong[1]:g} at {place(wrong[0])}, but Poisson counts are 0, 1, 2, ...")
         return y
 
     def baseline(self, y: Array, weights: Array | None) -> Array:
-        return namespace(y, weights).log(_mean(y, weights) + 0.5 / len(y))
+        return namespace(y, weights).log(mean(y, weights) + 0.5 / len(y))
 
 
 @record
@@ -191,16 +190,15 @@ class Classifier(ReadyLikelihood):
         if labels.is_one_hot(y):
             if y.shape[1] != len(self.classes):
                 raise InputError(f"y has {y.shape[1]} one-hot columns for {len(self.classes)} classes.")
-            return y.argmax(axis=1)
+            return derived(_hot_column, y)
         if y.shape[1:] not in ((), (1,)):
             raise InputError(f"y has shape {y.shape}, but must be one label per row, or one-hot rows.")
         return labels.indices(y.reshape(len(y)), self.classes)
 
     def log_shares(self, y: Array, weights: Array | None) -> Array:
         assert self.classes is not None
-        xp = namespace(y, weights)
-        shares = [_mean(y == position, weights) for position in range(len(self.classes))]
-        return xp.log(xp.stack(shares) + 0.5 / len(y))
+        counts = total(_class_counts, (y, weights), np.arange(len(self.classes)))
+        return namespace(counts).log(counts / counts.sum() + 0.5 / len(y))
 
 
 @record
@@ -272,15 +270,25 @@ def _shape_of(outputs: Tree) -> tuple[int, ...]:
     return outputs.shape
 
 
-def _mean(y: Array, weights: Array | None) -> Array:
-    return namespace(y, weights).average(y, axis=0, weights=weights)
+def _is_no_count(y: Array) -> Array:
+    return (y < 0) | (y != namespace(y).floor(y))
+
+
+def _hot_column(y: Array) -> Array:
+    return y.argmax(axis=1)
+
+
+def _class_counts(rows: tuple[Array, Array | None], positions: Array) -> Array:
+    y, weights = rows
+    members = y[:, None] == positions
+    return members.sum(axis=0, dtype=float) if weights is None else weights @ members
 
 
 def _spread(y: Array, weights: Array | None) -> Array:
     """The standard deviation, or else some positive number of the size of y."""
-    xp, mean = namespace(y, weights), _mean(y, weights)
-    spread = xp.sqrt(_mean((y - mean) ** 2, weights))
-    return xp.where(spread > 0, spread, xp.where(mean != 0, xp.abs(mean), 1.0))
+    xp, centre = namespace(y, weights), mean(y, weights)
+    spread = deviation(y, centre, weights)
+    return xp.where(spread > 0, spread, xp.where(centre != 0, xp.abs(centre), 1.0))
 
 
 def _positive(name: str, value: Any) -> Array | None:

@@ -1,17 +1,18 @@
 """Passes over large NumPy arrays on every core."""
 
 import functools
+import itertools
+import operator
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import numpy as np
 import threadpoolctl
 
-from mapml.arrays import Array, is_traced, namespace
+from mapml.arrays import Array, is_traced, namespace, precision, working_dtype
 
 T = TypeVar("T")
 
@@ -30,7 +31,11 @@ def stretches(table: Array) -> list[slice]:
 
 def sum_over(runs: list[slice], function: Callable[[slice], Any]) -> Any:
     """The sum of `function` over runs of rows."""
-    return sum(_by_thread(runs, lambda share: sum(map(function, share))))
+    return over_runs(runs, function, operator.add)
+
+
+def over_runs(runs: list[slice], function: Callable[[slice], Any], combine: Callable[[Any, Any], Any]) -> Any:
+    return functools.reduce(combine, _by_thread(runs, lambda share: functools.reduce(combine, map(function, share))))
 
 
 def stack_over(runs: list[slice], function: Callable[[slice], Array]) -> Array:
@@ -43,17 +48,34 @@ def for_each(jobs: Sequence[T], function: Callable[[T], Any]) -> list[Any]:
     """The results of long jobs, of which even two are worth a thread each."""
     if (workers := min(len(jobs), os.cpu_count() or 1, 16)) < 2:
         return list(map(function, jobs))
-    with one_blas_thread(), ThreadPoolExecutor(workers) as pool:
-        return list(pool.map(np.errstate(all="ignore")(function), jobs))
+    with one_blas_thread():
+        return in_threads(jobs, function, workers)
 
 
-def _by_thread(runs: list[slice], function: Callable[[list[slice]], Any]) -> list[Any]:
+def in_threads(jobs: Sequence[T], function: Callable[[T], Any], workers: int) -> list[Any]:
+    """The results, in the caller's precision. Ctrl-C returns at once, and the jobs under way end by themselves."""
+    pool, dtype = ThreadPoolExecutor(workers), working_dtype()
+
+    def in_precision(job: T) -> Any:
+        with precision(dtype):
+            return function(job)
+
+    try:
+        return list(pool.map(in_precision, jobs))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _by_thread(runs: list[slice], function: Callable[[Iterable[slice]], Any]) -> list[Any]:
     workers = min(len(runs) // _STRETCHES_PER_THREAD, os.cpu_count() or 1, 16)
     if workers < 2:
         return [function(runs)]
     shares = [runs[len(runs) * i // workers : len(runs) * (i + 1) // workers] for i in range(workers)]
-    # BLAS splits the product of a tall, narrow block badly, so each thread takes whole blocks instead.
-    return for_each(shares, function)
+    stop = threading.Event()
+    try:  # BLAS splits the product of a tall, narrow block badly, so each thread takes whole blocks instead.
+        return for_each(shares, lambda share: function(itertools.takewhile(lambda _: not stop.is_set(), share)))
+    finally:
+        stop.set()  # on Ctrl-C
 
 
 @contextmanager

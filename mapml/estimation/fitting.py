@@ -8,6 +8,7 @@ import optax
 
 from mapml.arrays import under_trace
 from mapml.errors import FitWarning
+from mapml.estimation import offsets, rounding
 from mapml.estimation.assembly import assemble
 from mapml.estimation.modes import MAX_STEPS, Options, describe, find_mode
 from mapml.model import Model
@@ -101,11 +102,13 @@ def _fit(model: Model, data: tuple[Any, ...], options: Options, dtype: Any, std_
     with prepared(model, data, dtype, options.in_batches) as (model, rows):
         own_optimizer = options.optimizer is not None
         boxed = not (own_optimizer or options.in_batches or networks_in(model))
+        rows, level = offsets.taken_out(model, rows)
         problem = pose(model, rows, with_prior=with_prior, plain=own_optimizer, boxed=boxed)
         fit, warn = fit_problem(problem, options, std_errors)
     if warn:
         warnings.warn(fit.message, FitWarning, stacklevel=3)
-    return fit
+    params, form = offsets.put_back(fit.params, fit.form, level)
+    return dataclasses.replace(fit, params=params, form=form)
 
 
 def fit_problem(problem: Problem, options: Options, std_errors: bool) -> tuple[Fit, bool]:
@@ -116,6 +119,9 @@ def fit_problem(problem: Problem, options: Options, std_errors: bool) -> tuple[F
     if under_trace():
         return fit, False
     note, warn = describe(problem, attempt, undetermined, options)
+    if not options.in_batches and (fault := rounding.fault(problem, outcome, options.tolerance is not None)):
+        status = Status.STALLED if outcome.status == Status.CONVERGED else outcome.status
+        fit, note, warn = dataclasses.replace(fit, status=status), fault, True
     if agreeing <= options.restarts:
         note += f" The starts disagreed: {agreeing} of {options.restarts + 1} reached this, the best found."
     return dataclasses.replace(fit, status=Status(int(fit.status)), steps=int(steps), note=note, history=history), warn

@@ -12,7 +12,7 @@ import optax
 from mapml.arrays import Array, as_key, choose, namespace, under_trace
 from mapml.data import check_count
 from mapml.errors import InputError
-from mapml.estimation import components, dense, given, messages, minibatch, training
+from mapml.estimation import components, dense, given, messages, minibatch, rounding, training
 from mapml.estimation.diagnosis import SAME_VALUE, improves
 from mapml.estimation.methods import solver_for
 from mapml.estimation.search import Search
@@ -63,7 +63,7 @@ def find_mode(problem: Problem, options: Options) -> tuple[Attempt, Array]:
     best, agreeing = search(problem, options)
     # A runaway may end where the density overflows. Anything else that does so never left its start.
     if not under_trace() and not np.isfinite(best.outcome.value) and best.outcome.status != Status.NO_OPTIMUM:
-        raise messages.bad_start(problem)
+        raise InputError(f"{messages.bad_start(problem)}{rounding.doubt(problem)}")
     return best, agreeing
 
 
@@ -123,4 +123,5 @@ def describe(problem: Problem, attempt: Attempt, undetermined: Array | None, opt
         return minibatch.describe(attempt, own_optimizer)
     if networks_in(problem.model) and (text := training.describe(problem, outcome, steps, own_optimizer)):
         return text, True
-    return messages.describe(problem, outcome, steps, undetermined, own_optimizer)
+    text, warn = messages.describe(problem, outcome, steps, undetermined, own_optimizer)
+    return text + rounding.doubt(problem) * warn, warn

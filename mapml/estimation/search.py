@@ -92,7 +92,9 @@ class Search:
             self.advance(len(values))
             self.history.append(values)
 
-        run = loop.complete(lambda r, n: leg(r, tolerance, n), run, tolerance, limit, self._first_leg(), watch)
+        rows = self.problem.objective.rows
+        pacing = self._first_leg(), watch, rows.spans_processes
+        run = loop.complete(lambda r, n: leg(r, tolerance, n), rows.beside(run), tolerance, limit, *pacing)
         self.steps = namespace(run.steps, self.steps).minimum(self.steps + run.steps, self.limit)
         return run
 
@@ -115,7 +117,7 @@ class Search:
     def look(self, at: Array, free: Array, order: Any, geometry: Geometry | None) -> tuple[Point, tuple[Array, Array]]:
         """The quadratic model at a point, and the slope and curvature there along the axes of `geometry`."""
         leg, run = self._begin(at, free, order, geometry, False, 1.0)
-        state = to_host(leg(run, cast(0), np.int32(1))).state
+        state = to_host(leg(self.problem.objective.rows.beside(run), cast(0), np.int32(1))).state
         return state.point, state.latest
 
     def at(self, vector: Array) -> Point:

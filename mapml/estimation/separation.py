@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from mapml.arrays import Array, cast
+from mapml.arrays import Array, cast, namespace
 from mapml.likelihoods import Classifier
-from mapml.objective import design, table
+from mapml.objective import table
 from mapml.objective.problem import Problem
-from mapml.threads import stretches, sum_over
+from mapml.passes import extremes, total
 
 
 def unopposed(problem: Problem) -> Array:
@@ -19,13 +19,13 @@ def unopposed(problem: Problem) -> Array:
     is_free = not problem.with_prior and problem.free.all() and layout is not None and layout.intercept is not None
     if not (is_free and isinstance(likelihood, Classifier)):
         return np.zeros(problem.space.size, bool)
-    features, classes = design.features(problem.terms, problem.data.x), np.arange(len(likelihood.classes or ()))
-    low, high = features.min(axis=0), features.max(axis=0)
-
-    def off_the_ends(rows: slice) -> Array:
-        return (y[rows] == classes[:, None]).astype(float) @ np.stack([features[rows] > low, features[rows] < high])
-
-    found = (sum_over(stretches(features), off_the_ends) == 0).any(axis=0) & (low < high)
+    ends, classes = extremes(problem.table), np.arange(len(likelihood.classes or ()))
+    found = (total(_off_the_ends, (problem.table, y), classes, *ends) == 0).any(axis=0) & (ends[0] < ends[1])
     if table.shape(problem.space)[0] == 1:
         found = found.any(axis=0, keepdims=True)
     return np.asarray(table.by_coordinate(problem.space, cast(np.pad(found, ((0, 0), (0, 1)))))) > 0
+
+
+def _off_the_ends(rows: tuple[Array, Array], classes: Array, low: Array, high: Array) -> Array:
+    features, y = rows
+    return (y == classes[:, None]).astype(float) @ namespace(rows).stack([features > low, features < high])

@@ -8,12 +8,16 @@ import jax
 import numpy as np
 from scipy.spatial import KDTree
 
-from mapml.arrays import is_traced
+from mapml import memory
+from mapml.arrays import is_traced, precision, to_host
 from mapml.data import array, check_count, numbers
+from mapml.devices import arrays_of, split_of
 from mapml.errors import InputError
+from mapml.neighbors import compiled
 from mapml.neighbors.rows import CELLS_IN_CACHE, eligible, flat, runs, width_of
 from mapml.neighbors.screens import Screen, ladder
 from mapml.neighbors.shortlist import Shortlist
+from mapml.passes import left_in_place
 from mapml.threads import for_each, one_blas_thread, sum_over
 
 _SLAB_CELLS = 1 << 23  # training features held at once
@@ -29,16 +33,25 @@ def search(train: Any, queries: Any, k: int = 1, metric: str = "l2") -> tuple[np
 
     Rows may have any shape and any real type. `metric` is "l2" (Euclidean) or "l1" (summed absolute differences).
     Returns `(distances, indices)`, each (queries, k) and nearest first. Equal distances go to the lower index.
+    Rows on an accelerator or sharded over devices are searched there, and so are those under `jit`.
 
     >>> search([0, 1, 3], [2.25], k=2)
     (array([[0.75, 1.25]]), array([[2, 1]]))
     """
     train, queries = _checked(train, queries, k, metric)
-    with np.errstate(all="ignore"), jax.core.eval_context(), one_blas_thread():
-        found = _nearest(train, queries, int(k), metric)
-    if not np.isfinite(found.distances).all():
-        raise InputError("The distances between train and queries overflow float64; rescale both.")
-    return found.distances, found.indices
+    memory.require(32 * len(queries) * k, f"{k:,} neighbours of {len(queries):,} queries", "Pass fewer queries.")
+    if is_traced(train, queries) or split_of((train, queries)):
+        with precision():
+            distances, indices = to_host(
+                compiled.nearest(split_of(train), *arrays_of((train, queries)), int(k), metric)
+            )
+    else:
+        with np.errstate(all="ignore"), jax.core.eval_context(), one_blas_thread():
+            found = _nearest(train, queries, int(k), metric)
+        distances, indices = found.distances, found.indices
+    if not is_traced(distances) and not np.isfinite(distances).all():
+        raise InputError("The distances between train and queries overflow; rescale both.")
+    return distances, indices
 
 
 def _nearest(train: np.ndarray, queries: np.ndarray, k: int, metric: str) -> Shortlist:
@@ -137,8 +150,6 @@ def _promising(bounds: np.ndarray, count: int) -> np.ndarray:
 def _checked(train: Any, queries: Any, k: Any, metric: Any) -> tuple[np.ndarray, np.ndarray]:
     if not isinstance(metric, str) or metric not in ("l1", "l2"):
         raise InputError(f"metric must be 'l2' or 'l1', not {metric!r}.")
-    if is_traced(train, queries):
-        raise InputError("Neighbours are found on the host; call this outside jit, vmap and grad.")
     check_count("k", k, 1)
     if hasattr(train, "columns") and hasattr(queries, "columns") and list(train.columns) != list(queries.columns):
         raise InputError(f"train has the columns {list(train.columns)}, but queries has {list(queries.columns)}.")
@@ -156,7 +167,8 @@ def _checked(train: Any, queries: Any, k: Any, metric: Any) -> tuple[np.ndarray,
 
 
 def _table(name: str, value: Any) -> np.ndarray:
-    table = numbers(name, array(name, value))
-    if table.dtype.kind in "iu" and table.itemsize == 8 and max(int(table.max()), -int(table.min())) > 2**53:
+    table = numbers(name, array(name, *left_in_place(value)) if isinstance(value, jax.Array) else array(name, value))
+    is_long = isinstance(table, np.ndarray) and table.dtype.kind in "iu" and table.itemsize == 8
+    if is_long and max(int(table.max()), -int(table.min())) > 2**53:
         raise InputError(f"{name} has integers beyond 2**53, which float64 rounds; subtract a common offset first.")
     return table

@@ -1,13 +1,16 @@
 """`classify`: the vote of the nearest rows."""
 
 import dataclasses
+import functools
 from typing import Any
 
+import jax
 import numpy as np
 
+from mapml.arrays import is_traced, namespace
 from mapml.data import array
 from mapml.errors import InputError
-from mapml.labels import distinct, is_one_hot
+from mapml.labels import distinct, is_one_hot, label_of
 from mapml.neighbors.searching import search
 from mapml.results.tables import Table, Tabular
 
@@ -38,19 +41,23 @@ def classify(train: Any, labels: Any, queries: Any, k: int = 1, metric: str = "l
     ['near'] ['far' 'near'] [[0.5 0.5]]
     """
     classes, positions = _encoded(array("labels", labels))
-    if len(positions) != (count := len(array("train", train))):
+    if len(positions) != (count := len(train if isinstance(train, jax.Array) else array("train", train))):
         raise InputError(f"train has {count} rows but labels has {len(positions)}.")
     distances, indices = search(train, queries, k, metric)
-    cast, queries = positions[indices], np.arange(len(indices))[:, None]
-    counts = np.bincount((queries * len(classes) + cast).ravel(), minlength=len(cast) * len(classes))
+    xp, queries = namespace(indices), np.arange(len(indices))[:, None]
+    cast = xp.asarray(positions)[indices]
+    tally = np.bincount if xp is np else functools.partial(xp.bincount, length=len(cast) * len(classes))
+    counts = tally((queries * len(classes) + cast).ravel(), minlength=len(cast) * len(classes))
     counts = counts.reshape(len(cast), len(classes))
     nearest_winner = counts[queries, cast].argmax(axis=1)
-    return Votes(classes[cast[queries[:, 0], nearest_winner]], counts / k, classes, distances, indices)
+    return Votes(label_of(cast[queries[:, 0], nearest_winner], tuple(classes)), counts / k, classes, distances, indices)
 
 
 def _encoded(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if is_one_hot(labels):
         return np.arange(labels.shape[1]), labels.argmax(axis=1)
+    if is_traced(labels):
+        raise InputError("Under jit or vmap the labels cannot be counted; pass one-hot rows, or close over them.")
     if labels.shape[1:] not in ((), (1,)):
         raise InputError(f"labels has shape {labels.shape}, but must be one label per row, or one-hot rows.")
     classes = np.asarray(distinct(labels, "labels"))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mapml.arrays import Array, is_traced, record
+from mapml.arrays import Array, is_distant, is_traced, record
 from mapml.errors import InputError
 from mapml.groups import Grouped
 from mapml.objective.curvature import Order, Quadratic, Report, profiled, pushed
@@ -38,7 +38,7 @@ class Grouping:
 def is_grouped(problem: Problem) -> bool:
     """Whether the function is `grouped`, and nothing else in the model ties its groups together."""
     function, objective = problem.model.function, problem.objective
-    if not isinstance(function, Grouped) or is_traced(problem.data) or problem.space.moving:
+    if not isinstance(function, Grouped) or is_traced(problem.data) or is_distant(problem.data) or problem.space.moving:
         return False
     own = [i for i, slot in enumerate(problem.space.slots) if slot.path[0] in function.local and slot.size]
     reads = set(objective.likelihood_reads).union(*(p.reads() for p in objective.priors if isinstance(p, Traced)))

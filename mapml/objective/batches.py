@@ -1,9 +1,11 @@
 """The objective on small batches of rows, in any order."""
 
 import dataclasses
+from typing import Any
 
 from mapml import likelihoods
 from mapml.arrays import Array, cast, namespace, working_dtype
+from mapml.devices import split_of
 from mapml.objective import design as linear
 from mapml.objective.density import Objective
 from mapml.objective.parts import examine
@@ -25,10 +27,12 @@ def in_batches_of(problem: Problem, size: int) -> Objective:
     if design is None or not isinstance(parts.likelihood, likelihoods.Gaussian):
         return objective
     # These rows may have been replaced by a summary, which cannot be split.
-    table, centre = linear.features(problem.terms, data.x), problem.centre
+    table: Any = problem.table
+    centre, split = problem.centre, split_of(table)
     if table.itemsize > working_dtype().itemsize:
-        table, centre = cast(table - centre), None
-    rows = lay_out(Block(None, table, *cast((data.y, data.weights))), _LINEAR_BLOCK, cast(centre))
+        table, centre = linear.centred(table, centre), None
+    block = _LINEAR_BLOCK if split is None else min(_LINEAR_BLOCK, len(table) // split.shares)
+    rows = lay_out(Block(None, table, *cast((data.y, data.weights))), block, cast(centre))
     space = dataclasses.replace(problem.space, design=dataclasses.replace(design, unmix=None))
     return dataclasses.replace(objective, space=space, rows=rows)
 

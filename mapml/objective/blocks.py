@@ -15,7 +15,9 @@ from mapml.arrays import Array, epsilon
 from mapml.likelihoods import Categorical, OneOutputPerTarget
 from mapml.objective import table
 from mapml.objective.density import Objective
-from mapml.objective.rows import Block, spread_sample
+from mapml.objective.rows import Block, Rows
+from mapml.objective.space import Space
+from mapml.passes import spread_sample
 
 _ROWS_FOR_GROUPS = 4096
 _CELLS_PER_CHUNK = 1 << 21
@@ -81,7 +83,17 @@ def gram(objective: Objective, weights: Array, sizes: Array | None, draws: Array
     With `sizes`, the rows' squared lengths, it is estimated from about `draws` rows, each taken in proportion to
     its share in the trace. So a row that holds a rare feature is never missed.
     """
-    rows, width = objective.rows, len(scale)
+
+    def of_share(rows: Rows, weights: Array, sizes: Array | None) -> tuple[Array, None]:
+        return _gram(objective.space, rows, weights, sizes, -(-draws // objective.rows.shares), scale, dtype), None
+
+    return objective.rows.by_share(of_share, weights, sizes)[0]
+
+
+def _gram(
+    space: Space, rows: Rows, weights: Array, sizes: Array | None, draws: Array, scale: Array, dtype: Any
+) -> Array:
+    width = len(scale)
     length = -(-rows.count // -(-rows.count // max(_CELLS_PER_CHUNK // width, 1024)))
     if sizes is None:
         chunks: Array = -(-rows.count // length)
@@ -106,7 +118,7 @@ def gram(objective: Objective, weights: Array, sizes: Array | None, draws: Array
 
     def add(chunk: Array, total: Array) -> Array:
         positions, counts = chosen(chunk * length + np.arange(length))
-        scaled = (table.features(objective.space, rows.at(positions)) * scale * jnp.sqrt(counts)[:, None]).astype(dtype)
+        scaled = (table.features(space, rows.at(positions)) * scale * jnp.sqrt(counts)[:, None]).astype(dtype)
         return total + scaled.T @ scaled
 
     return jax.lax.fori_loop(0, chunks, add, jnp.zeros((width, width), dtype))

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mapml.arrays import Array, cast, to_host
-from mapml.objective import design as linear
+from mapml.arrays import Array, cast, is_distant, to_host
 from mapml.objective.curvature import pushed
 from mapml.objective.density import Objective
 from mapml.objective.distributions import unwrapped
@@ -34,7 +33,7 @@ class Features:
             is_mixed = design.unmix is not None and np.count_nonzero(design.unmix) > len(design.unmix)
             self.table, self.centre = stored @ design.unmix if is_mixed else stored, 0 * problem.centre
         else:
-            self.table, self.centre = linear.features(problem.terms, problem.data.x), problem.centre
+            self.table, self.centre = problem.table, problem.centre
         self.centre = self.centre - (0 if design.shifted else problem.centre)
         self.y = np.asarray(y, float)
         self.weights = np.ones(len(y)) if weights is None else np.asarray(weights, float)
@@ -50,6 +49,8 @@ class Features:
         """Whether the slopes are their own coordinates, under priors that take them one at a time."""
         design, objective = problem.space.design, problem.objective
         if design is None or not objective.by_gram or problem.parts.outputs.shape[1:]:
+            return False
+        if is_distant(problem.table, problem.data) and objective.rows.count == len(problem.data.y):
             return False
         plain = all(
             (problem.regions[i].everywhere or problem.regions[i].boxed)

@@ -134,7 +134,8 @@ def _by_jacobian(
         return objective.outputs(objective.space.decode(at), block)
 
     def weighted_outputs(at: Array) -> Array:
-        return jnp.vdot(ravel_pytree(loss.by_outputs)[0], ravel_pytree(outputs_of(at))[0]) + 0 * loss.value
+        pairs = zip(jax.tree.leaves(loss.by_outputs), jax.tree.leaves(outputs_of(at)), strict=True)
+        return sum((jnp.vdot(*pair) for pair in pairs), 0 * loss.value)
 
     def bending() -> Array:
         if objective.function is not None and objective.function.program.forward_only:

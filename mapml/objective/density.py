@@ -1,14 +1,16 @@
 """The negative log posterior, as a function of one unconstrained vector."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from mapml.arrays import Array, Params, Tree, record, static
-from mapml.objective.distributions import log_density, row_log_densities, unwrapped, weighted_sum
+from mapml.objective.distributions import is_location_scale, log_density, row_log_densities, unwrapped, weighted_sum
 from mapml.objective.kinks import Softening, softened
 from mapml.objective.rows import Block, Rows
 from mapml.objective.space import Decoded, Space
@@ -54,18 +56,20 @@ class Objective:
         A wall stops a free scale at the rounding of y, so that an exact fit ends like any other. It adds under
         1e-12 nats a row once the noise is a thousand times that rounding.
         """
-        distribution = self.likelihood(params, outputs, block.x)
+        distribution, y, unit = _in_own_units(self.likelihood(params, outputs, block.x), block.y)
         soft = self.softening
         scored = distribution if soft is None else softened(distribution, soft.noise, soft.expected)
-        log_likelihood = weighted_sum(row_log_densities(scored, block.y), block.weights)
+        log_likelihood = weighted_sum(row_log_densities(scored, y), block.weights)
+        if unit is not None:
+            log_likelihood -= _total(jnp.broadcast_to(jnp.log(unit), y.shape), block.weights)
         targets = squares = wall = jnp.zeros_like(log_likelihood)
         if self.resolution is not None:
             noise = unwrapped(distribution)
             assert block.weights is not None
             targets = block.weights.sum() * block.y[0].size
-            scaled = (block.y - noise.loc) / noise.scale
-            squares = weighted_sum((scaled**2).reshape(len(scaled), -1).sum(axis=1), block.weights)
-            wall = targets * jnp.mean((self.resolution / noise.scale) ** 4)
+            scaled = (y - noise.loc) / noise.scale
+            squares = _total(scaled**2, block.weights)
+            wall = targets * jnp.mean((self.resolution / (noise.scale if unit is None else unit * noise.scale)) ** 4)
         return wall / 4 - log_likelihood, Sums(log_likelihood, targets, squares, wall)
 
     def distributions(self, params: Params) -> dict[int, Any]:
@@ -88,16 +92,22 @@ class Objective:
         """The objective, then its sums and log prior."""
         return self._total(vector, lambda function: function(vector))
 
-    def value_and_gradient(self, vector: Array) -> tuple[tuple[Array, tuple[Sums, Array]], Array]:
+    def value_and_gradient(
+        self, vector: Array, altered: Callable[[Block], Block] = Block._make
+    ) -> tuple[tuple[Array, tuple[Sums, Array]], Array]:
         """As `jax.value_and_grad`, but a block at a time: one pass, and nothing stored per row."""
-        if self.function is not None and self.function.program.forward_only:
-            return self(vector), jax.jacfwd(lambda at: self(at)[0])(vector)
-        return self._total(vector, lambda function: jax.value_and_grad(function, has_aux=True)(vector))
+
+        def with_gradient(function: Callable[..., Any]) -> Any:
+            if self.function is not None and self.function.program.forward_only:
+                return function(vector), jax.jacfwd(lambda at: function(at)[0])(vector)
+            return jax.value_and_grad(function, has_aux=True)(vector)
+
+        return self._total(vector, with_gradient, altered)
 
     def hessian_times(self, vector: Array, direction: Array) -> Array:
         return jax.jvp(lambda at: self.value_and_gradient(at)[1], (vector,), (direction,))[1]
 
-    def _total(self, vector: Array, evaluate: Callable[..., Any]) -> Any:
+    def _total(self, vector: Array, evaluate: Callable[..., Any], altered: Callable[..., Block] = Block._make) -> Any:
         zero = jnp.zeros((), vector.dtype)
 
         def of_block(block: Block, at: Array) -> tuple[Array, tuple[Sums, Array]]:
@@ -109,8 +119,21 @@ class Objective:
             log_prior = self.log_prior(self.space.decode(at))
             return -log_prior, (Sums(zero, zero, zero, zero), log_prior)
 
-        data = self.rows.total(lambda block: evaluate(functools.partial(of_block, block)))
+        data = self.rows.total(lambda block: evaluate(functools.partial(of_block, altered(block))))
         return jax.tree.map(jnp.add, data, evaluate(of_prior))
+
+
+def _total(cells: Array, weights: Array | None) -> Array:
+    return weighted_sum(cells.reshape(len(cells), -1).sum(axis=1), weights)
+
+
+def _in_own_units(noise: Any, y: Array) -> tuple[Any, Array, Array | None]:
+    """Residuals in units of their scale, in single precision, where its third power would overflow in a derivative."""
+    if y.dtype != np.float32 or unwrapped(noise) is not noise or not is_location_scale(noise):
+        return noise, y, None
+    unit, scaled = jax.lax.stop_gradient(jnp.asarray(noise.scale)), copy.copy(noise)
+    scaled.loc, scaled.scale = (noise.loc - y) / unit, noise.scale / unit
+    return scaled, jnp.zeros_like(y), unit
 
 
 @jax.custom_jvp

@@ -5,21 +5,22 @@ and results stay in the user's coordinates.
 """
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from scipy.linalg import lapack
 
-from mapml.arrays import Array, Tree, as_float, may_hold, namespace, record, static
+from mapml.arrays import Array, Tree, as_float, cast, is_traced, may_hold, namespace, record, static, working_dtype
+from mapml.devices import Shards
 from mapml.errors import InputError
 from mapml.functions import check_width
-from mapml.objective.rows import spread_sample
-from mapml.threads import stack_over, stretches, sum_over
+from mapml.objective.features import feature_table
+from mapml.passes import derived, mean, sampled, total
 
 # A Gram matrix loses as many digits as its condition number has. Large fits need fewer of them.
 _CONDITION_LIMIT = 1e5
 _CONDITION_LIMIT_LARGE = 1e9
+_CONDITION_LIMIT_SINGLE = 30
 _EIGENVALUES_UP_TO = 64  # columns; beyond it a Cholesky factor is tried first, being ten times quicker
 POLISH_UP_TO_ROWS = 50_000
 _TOO_LARGE = "The features or y are too large to square; rescale them to below 1e150."
@@ -92,28 +93,27 @@ class Affine:
 
         With a single set of slopes the table is the product itself, so that a large `x` is never copied.
         """
-        check_width(table := features(self.terms, x), self.centre)
+        table = feature_table(self.terms, x, len(self.centre), rowwise=False)
+        check_width(table, self.centre)
         if len(slopes) > 1:
-            return table - self.centre, slopes
+            return centred(table, self.centre), slopes
         width = math.prod(slopes.shape[2:])
-        flat = slopes.reshape(len(self.centre), width)
-        products = stack_over(stretches(table), lambda rows: (table[rows] - self.centre) @ flat)
+        products = derived(_mixed, table, self.centre, slopes.reshape(len(self.centre), width))
         return products, np.eye(width).reshape(1, width, *slopes.shape[2:])
-
-
-def features(terms: tuple[Any, ...], x: Tree) -> Array:
-    tables = [term.features(x) for term in terms]
-    return tables[0] if len(tables) == 1 else namespace(tables).concatenate(tables, axis=1)
 
 
 def middle(table: Array, weights: Array | None) -> Array:
     """Near the mean of the rows that count, and exactly the value of a constant column."""
-    picked = spread_sample(len(table), int(np.clip(2**18 * len(table) / max(table.size, 1), 64, 2048)))
-    sample, xp = as_float(table[picked]), namespace(table, weights)
-    if xp is np and np.any(abs(sample) > 1e150):
+    sample, counts = sampled((table, weights), int(np.clip(2**18 * len(table) / max(table.size, 1), 64, 2048)))
+    centre = mean(sample, None if counts is None else derived(_all_counting, counts))
+    if not is_traced(centre) and not np.all(abs(centre) <= 1e150):
         raise InputError(_TOO_LARGE)
-    counts = np.ones(len(picked)) if weights is None else weights[picked] + 1e-30
-    return sample[0] + xp.average(sample - sample[0], axis=0, weights=counts)
+    return as_float(cast(centre)) if isinstance(table, Shards) else centre  # as it is taken from them there
+
+
+def centred(table: Array, centre: Array) -> Array:
+    """In the working precision, to which they are rounded only once they are small."""
+    return derived(_centred, table, centre)
 
 
 def whitened(table: Array, centre: Array) -> tuple[Array | None, Array]:
@@ -123,10 +123,9 @@ def whitened(table: Array, centre: Array) -> tuple[Array | None, Array]:
     """
     width = table.shape[1]
     if width > 1:
-        sample = table[spread_sample(len(table), max(2048, 8 * width))] - centre
-        mix, unmix, condition = _whitening(_gram(sample))
-        if may_hold(condition > _condition_limit(len(table))):
-            return stack_over(stretches(table), lambda rows: (table[rows] - centre) @ mix), unmix
+        mix, unmix, condition = _whitening(total(_centred_gram, sampled(table, max(2048, 8 * width)), centre))
+        if may_hold(condition > _condition_limit(len(table), working_dtype())):
+            return derived(_mixed, table, centre, mix), unmix
     return None, np.eye(width)
 
 
@@ -137,30 +136,42 @@ def compress(table: Array, centre: Array, y: Array, weights: Array | None) -> tu
     nothing per row. The features come back centred.
     """
     xp, level, width = namespace(table, y, weights), middle(y, weights), table.shape[1]
-
-    def block(rows: slice) -> Array:
-        targets = (y[rows] - level).reshape(len(y[rows]), -1)
-        joined = xp.concatenate([xp.ones_like(targets[:, :1]), table[rows], targets], axis=1)
-        joined -= shift
-        return joined if weights is None else joined * xp.sqrt(weights[rows, None])
-
-    shift = xp.concatenate([np.zeros(1), centre, np.zeros(level.size)])
-    root = _gram_root(block, stretches(table), _condition_limit(len(y)))
+    shift = xp.concatenate([np.zeros(1), centre, xp.ravel(level)])
+    # A second pass, over columns that the first has whitened, gives the accuracy of a QR factorisation.
+    mix, root, condition = _whitening(gram := total(_joint_gram, (table, y, weights), shift, None))
+    if may_hold(condition > _condition_limit(len(y), gram.dtype)):
+        root = _whitening(total(_joint_gram, (table, y, weights), shift, mix), least=0.0)[1] @ root
     # A reflection makes the column of ones constant again, and leaves every sum of products as it is.
-    size, total = len(root), len(y) if weights is None else weights.sum()
-    height = xp.sqrt(total / size) * xp.where(root[:, 0].sum() > 0, -1.0, 1.0)
-    normal = root[:, 0] - height
+    size, count = len(root), len(y) if weights is None else weights.sum()
+    height = xp.sqrt(count / size) * xp.where(root[:, 0].sum() > 0, -1.0, 1.0)
+    normal = as_float(root[:, 0]) - height
     rows = (root - 2 * xp.outer(normal, normal @ root) / (normal @ normal)) / height
     targets = rows[:, 1 + width :].reshape(size, *y.shape[1:]) + level
-    return rows[:, 1 : 1 + width], targets, xp.full(size, total / size)
+    return rows[:, 1 : 1 + width], targets, xp.full(size, count / size)
 
 
-def _gram_root(block: Callable[[slice], Array], runs: list[slice], limit: float) -> Array:
-    """A square R with R'R = A'A for the stacked blocks A, to the accuracy of a QR factorisation."""
-    mix, root, condition = _whitening(sum_over(runs, lambda rows: _gram(block(rows))))
-    if may_hold(condition > limit):
-        root = _whitening(sum_over(runs, lambda rows: _gram(block(rows) @ mix)), least=0.0)[1] @ root
-    return root
+def _all_counting(weights: Array) -> Array:
+    return weights + 1e-30
+
+
+def _centred(table: Array, centre: Array) -> Array:
+    return cast(table - centre)
+
+
+def _mixed(table: Array, centre: Array, mix: Array) -> Array:
+    return cast((table - centre) @ mix)
+
+
+def _centred_gram(table: Array, centre: Array) -> Array:
+    return _gram(table - centre)
+
+
+def _joint_gram(rows: tuple[Array, Array, Array | None], shift: Array, mix: Array | None) -> Array:
+    (table, y, weights), xp = rows, namespace(rows, shift)
+    joined = xp.concatenate([xp.ones((len(y), 1), shift.dtype), table, y.reshape(len(y), -1)], axis=1)
+    joined -= shift
+    joined = joined if weights is None else joined * xp.sqrt(weights[:, None])
+    return _gram(joined if mix is None else joined @ mix)
 
 
 def _gram(table: Array) -> Array:
@@ -175,7 +186,7 @@ def _whitening(gram: Array, least: float = 100.0) -> tuple[Array, Array, Array]:
     scale = xp.sqrt(xp.diag(gram))
     usable = xp.where(scale > 0, scale, 1.0)
     balanced = gram / usable / usable[:, None] + xp.diag(scale == 0)
-    if xp is np and len(gram) > _EIGENVALUES_UP_TO:
+    if xp is np and len(gram) > _EIGENVALUES_UP_TO and working_dtype() == np.float64:
         upper, failed = lapack.dpotrf(balanced)
         # The estimate is in the 1-norm, which overstates the condition number.
         if (
@@ -188,5 +199,7 @@ def _whitening(gram: Array, least: float = 100.0) -> tuple[Array, Array, Array]:
     return vectors / roots / usable[:, None], roots[:, None] * vectors.T * scale, (roots[-1] / roots[0]) ** 2
 
 
-def _condition_limit(rows: int) -> float:
+def _condition_limit(rows: int, dtype: np.dtype) -> float:
+    if dtype == np.float32:
+        return _CONDITION_LIMIT_SINGLE
     return _CONDITION_LIMIT if rows <= POLISH_UP_TO_ROWS else _CONDITION_LIMIT_LARGE

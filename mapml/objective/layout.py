@@ -7,22 +7,25 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from mapml import likelihoods
-from mapml.arrays import Array, Tree, cast, under_trace, working_dtype
+from mapml import likelihoods, memory
+from mapml.arrays import Array, Tree, cast, is_distant, namespace, under_trace, working_dtype
 from mapml.data import Data
+from mapml.devices import split_of
 from mapml.errors import InputError
 from mapml.model import Model
 from mapml.networks import networks_in
 from mapml.objective import design as linear
 from mapml.objective.parts import Parts, examine
 from mapml.objective.programs import equations
-from mapml.objective.rows import Block, Rows, lay_out, padded, padded_count, spread_sample, take
+from mapml.objective.rows import Block, Rows, lay_out, padded, padded_count
 from mapml.objective.space import Space
 from mapml.objective.tracing import Traced, convert
+from mapml.passes import Lazy, derived, is_roomy, sampled
 
 DENSE_UP_TO = 1000  # parameters; above it no Hessian is formed
 _CELLS_PER_BLOCK = 1 << 19
 _MOST_ROWS_PER_BLOCK = 1 << 13  # so that narrow rows stay in one core's cache
+_CELLS_ON_AN_ACCELERATOR, _ROWS_ON_AN_ACCELERATOR = 1 << 26, 1 << 20
 _MOST_JACOBIAN_CELLS = 1 << 28
 _SAMPLE_ROWS_PER_PARAMETER = 160
 
@@ -51,7 +54,7 @@ def arrange(parts: Parts, space: Space, data: Data, table: Array | None) -> Layo
     if compressed:
         return Layout(parts, cast(space), lay_out(cast(Block(None, table, y, weights)), len(y)), None)
     if table.size <= _CELLS_PER_BLOCK or table.itemsize > working_dtype().itemsize:
-        return _in_blocks(parts, space, data, cast(table - centre), None)
+        return _in_blocks(parts, space, data, linear.centred(table, centre), None)
     return _in_blocks(parts, space, data, table, cast(centre))
 
 
@@ -78,29 +81,58 @@ def widest_row(model: Model, function: Traced | None, x: Tree) -> int:
 def _in_blocks(parts: Parts, space: Space, data: Data, table: Array | None, centre: Array | None) -> Layout:
     count, space = len(data.y), cast(space)
     columns = Block(None if parts.x is None else _as_stored(data.x, parts.x), table, *cast((data.y, data.weights)))
-    cells = _cells_per_row(parts, space, table)
-    block = max(64, min(_MOST_ROWS_PER_BLOCK, 1 << int(math.log2(max(_CELLS_PER_BLOCK / cells, 1)))))
-    is_small = count <= max(block, min(_CELLS_PER_BLOCK / cells, linear.POLISH_UP_TO_ROWS))
+    cells, split = _cells_per_row(parts, space, table), split_of(columns)
+    block, shares = _rows_per_block(cells, columns), 1 if split is None else split.shares
+    is_small = count <= max(block, min(_CELLS_PER_BLOCK / cells, linear.POLISH_UP_TO_ROWS)) and shares == 1
     if under_trace():
         return Layout(parts, space, lay_out(columns, count, centre), None)
-    if is_small and parts.is_ready:
+    if is_small and parts.is_ready and not is_distant(columns):
         size = padded_count(count)
         return Layout(parts, space, lay_out(padded(columns, size), size, centre), None)
     if is_small or not parts.is_rowwise():
-        if _is_dense(parts, space) and count * cells > _MOST_JACOBIAN_CELLS:
-            raise InputError(
-                f"The derivatives of {count:,} rows by {space.size:,} parameters need {count * cells * 8e-9:.1f} GB "
-                "at once. If row i of the outputs depends on row i of x alone, pass Model(..., rowwise=True), "
-                "and keep everything that has one entry per row in x."
-            )
+        _check_room(parts, space, columns, cells / shares)
         return Layout(parts, space, lay_out(columns, count, centre), None)
 
-    sample, size = None, block * -(-max(8192, _SAMPLE_ROWS_PER_PARAMETER * space.size) // block)
-    if count > max(linear.POLISH_UP_TO_ROWS, 3 * size) and _is_dense(parts, space):
-        few = take(columns, spread_sample(count, size))
-        weights = cast(count / size * (np.ones(size) if few.weights is None else few.weights))
-        sample = lay_out(few._replace(weights=weights), block, centre)
+    block, sample = min(block, count // shares), None
+    step = (min(block, _MOST_ROWS_PER_BLOCK) if parts.is_ready else block) * shares  # A trace has one size.
+    size = step * -(-max(8192, _SAMPLE_ROWS_PER_PARAMETER * space.size) // step)
+    if count > max(linear.POLISH_UP_TO_ROWS, 3 * size) and _is_dense(parts, space) and is_roomy(8 * size * cells):
+        few = sampled(columns, size)
+        weights = cast(derived(_reweighted, (few.y, few.weights), count / size))
+        sample = lay_out(few._replace(weights=weights), min(block, size // shares), centre)
     return Layout(examine(parts.model, parts.params, data, block), space, lay_out(columns, block, centre), sample)
+
+
+def _rows_per_block(cells: float, columns: Block) -> int:
+    """A CPU wants a block in its cache. An accelerator, or a call back to the host, wants few blocks."""
+    is_streamed = any(getattr(column, "function", None) for column in jax.tree.leaves(columns))
+    most_cells, most_rows = _CELLS_PER_BLOCK, _MOST_ROWS_PER_BLOCK * (8 if is_streamed else 1)
+    if jax.default_backend() != "cpu":
+        most_cells, most_rows = _CELLS_ON_AN_ACCELERATOR, _ROWS_ON_AN_ACCELERATOR
+    return max(64, min(most_rows, 1 << int(math.log2(max(most_cells / cells, 1)))))
+
+
+def _check_room(parts: Parts, space: Space, columns: Block, cells: float) -> None:
+    """For all the rows in one block."""
+    count, on_disk = len(columns.y), [a for a in jax.tree.leaves(columns) if isinstance(a, Lazy)]
+    remedy = (
+        "If row i of the outputs depends on row i of x alone, pass Model(..., rowwise=True), and keep everything "
+        "that has one entry per row in x."
+    )
+    if _is_dense(parts, space) and count * cells > _MOST_JACOBIAN_CELLS:
+        raise InputError(
+            f"The derivatives of {count:,} rows by {space.size:,} parameters need {count * cells * 8e-9:.1f} GB "
+            f"at once. {remedy}"
+        )
+    if split_of(columns) is None:
+        memory.require(
+            16 * count * cells + 2 * sum(a.nbytes for a in on_disk), f"Taking {count:,} rows at once", remedy
+        )
+
+
+def _reweighted(rows: tuple[Array, Array | None], factor: Array) -> Array:
+    y, weights = rows
+    return factor * (namespace(y).ones(len(y)) if weights is None else weights)
 
 
 def _cells_per_row(parts: Parts, space: Space, table: Array | None) -> float:

@@ -15,8 +15,8 @@ from mapml.networks import Network, networks_in
 from mapml.objective.distributions import is_distribution, typical_value
 from mapml.objective.matching import as_arrays, hold, is_array, per_leaf, prior_at
 from mapml.objective.regions import Region, region
-from mapml.objective.rows import spread_sample
 from mapml.objective.tracing import MissingParameter
+from mapml.passes import sampled
 
 _ROWS_TO_START_FROM = 20_000
 _STEP_INSIDE = 4.0  # in unconstrained units, for a start that sits on a bound
@@ -70,9 +70,7 @@ def gather(model: Model, data: Data) -> tuple[Params, list[Leaf]]:
 
 def some_targets(data: Data) -> tuple[Array, Array | None]:
     """Enough of y, with its weights, to tell its size and spread."""
-    if data.weights is not None or len(data.y) <= _ROWS_TO_START_FROM:
-        return data.y, data.weights
-    return data.y[spread_sample(len(data.y), _ROWS_TO_START_FROM)], None
+    return (data.y, data.weights) if data.weights is not None else (sampled(data.y, _ROWS_TO_START_FROM), None)
 
 
 def _ready_starts(model: Model, data: Data) -> Params:

@@ -9,14 +9,16 @@ import numpy as np
 import numpyro.distributions as dist
 
 from mapml import likelihoods
-from mapml.arrays import Array, Params, Tree, cast, under_trace
+from mapml.arrays import Array, Params, Tree, cast, is_distant, under_trace
 from mapml.data import Data
+from mapml.devices import arrays_of, split_of
 from mapml.model import Model, ReadyFunction, ReadyLikelihood
 from mapml.networks import Network
 from mapml.objective.distributions import check_likelihood, is_kinked, is_location_scale, unwrapped
 from mapml.objective.independence import is_rowwise
-from mapml.objective.rows import spread_sample, take
-from mapml.objective.tracing import Traced, call, convert, dtypes_for, spec, trace
+from mapml.objective.tracing import Traced, call, check_indices, convert, dtypes_for, spec, trace
+from mapml.passes import spread_sample, take
+from mapml.threads import stretches
 
 _ROWS_TO_PROBE = 256
 
@@ -107,7 +109,7 @@ class Parts:
             return set(candidates) if self.is_ready else set()
         if self.y_shape[0] > _ROWS_TO_PROBE and self.is_rowwise():
             x = take(x, spread_sample(self.y_shape[0], _ROWS_TO_PROBE))
-        x = jax.tree.map(jnp.asarray, convert(x, self.x))
+        x = jax.tree.map(jnp.asarray, arrays_of(convert(x, self.x)))
         random = np.random.default_rng(0)
         somewhere = cast([leaf + 0.01 * random.random(leaf.shape) for leaf in leaves])
 
@@ -125,6 +127,21 @@ class Parts:
 
     def _is_joint(self) -> bool:
         return self.likelihood.shapes().event_dim == len(self.y_shape)
+
+
+def check_all_indices(parts: Parts, x: Tree) -> None:
+    """`check_indices` on every row. A file is taken a stretch at a time, if its rows can be."""
+    if (function := parts.function) is None or all(leaf.dtype.kind != "i" for leaf in jax.tree.leaves(parts.x)):
+        return None
+    x = convert(x, parts.x)
+    if split_of(x) or not is_distant(x):
+        return check_indices(function, parts.params, arrays_of(x))
+    count = parts.y_shape[0]
+    size = min(stretches(max(jax.tree.leaves(x), key=lambda a: a.size))[0].stop, count) if parts.is_rowwise() else count
+    function = trace_parts(parts.model, parts.params, x, size).function or function
+    for first in range(0, count, size):
+        check_indices(function, parts.params, take(x, np.arange(first, first + size) % count))
+    return None
 
 
 def linear_terms(model: Model) -> dict[tuple[str, ...], Any] | None:

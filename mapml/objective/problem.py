@@ -1,6 +1,7 @@
 """Turns a model and data into an objective, finding whatever structure makes it cheaper."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Container
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 
-from mapml.arrays import Array, Params, cast, epsilon, is_traced, namespace, under_trace
+from mapml.arrays import Array, Params, cast, epsilon, is_distant, is_traced, namespace, under_trace
 from mapml.data import Data
 from mapml.errors import InputError, listing, suggestion
 from mapml.likelihoods import Bernoulli, Categorical, Gaussian, Laplace, Poisson
@@ -17,16 +18,18 @@ from mapml.objective import design as linear
 from mapml.objective.corners import Kinks, find_kinks, with_boxes
 from mapml.objective.density import Objective
 from mapml.objective.distributions import is_distribution, unwrapped
+from mapml.objective.features import feature_table
 from mapml.objective.kinks import Softening
 from mapml.objective.layout import Layout, arrange
 from mapml.objective.matching import per_leaf
 from mapml.objective.parameters import Leaf, gather, some_targets
-from mapml.objective.parts import Noise, Parts, examine, has_intercept, linear_terms
+from mapml.objective.parts import Noise, Parts, check_all_indices, examine, has_intercept, linear_terms
 from mapml.objective.priors import moving_supports, prior_groups
 from mapml.objective.regions import Region
-from mapml.objective.rows import Block, Rows, take
+from mapml.objective.rows import Block, Rows, lay_out
 from mapml.objective.space import Slot, Space
-from mapml.objective.tracing import Traced, check_indices, convert
+from mapml.objective.tracing import Traced, convert
+from mapml.passes import derived, mean, take, total
 
 _ROUNDINGS_OF_Y = 8
 _LOG_CONCAVE_LIKELIHOODS = (Gaussian, Laplace, Bernoulli, Categorical, Poisson)
@@ -49,7 +52,8 @@ class Problem:
     objective: Objective
     sample: Rows | None  # a few rows that stand for many
     terms: tuple[Any, ...]  # of a linear function, in its working coordinates
-    centre: Array | None  # of its features, to full precision
+    table: Array | None  # its features
+    centre: Array | None  # of those, to full precision
     params: Params  # at the start
     regions: list[Region]  # at the start
     priors: list[Any]  # at the start, by slot; kept under maximum likelihood, to spread restarts over
@@ -61,12 +65,19 @@ class Problem:
     with_prior: bool  # false under maximum likelihood
     kinks: Kinks
     parts: Parts  # traced on all the rows
-    lay_out: Callable[[Data], Layout]  # for other targets or weights on the same rows
+    rearrange: Callable[[Data], Layout]  # for other targets or weights on the same rows
     is_density: bool = False  # see `over_coordinates`
+    level: Array | None = None  # that was taken from y; see `estimation.offsets`
 
     @property
     def space(self) -> Space:
         return self.objective.space
+
+    @functools.cached_property
+    def rows_counted(self) -> Array:
+        """How many have any weight."""
+        weights = self.data.weights
+        return len(self.data.y) if weights is None else total(_count_positive, weights)
 
     @property
     def is_linear(self) -> bool:
@@ -159,17 +170,17 @@ class Problem:
 
     def with_weights(self, weights: Array) -> "Problem":
         """The same rows counted differently, in the same coordinates."""
-        layout = self.lay_out(data := self.data._replace(weights=weights))
+        layout = self.rearrange(data := self.data._replace(weights=weights))
         return dataclasses.replace(self._with(space=layout.space, rows=layout.rows), data=data, sample=layout.sample)
 
     def in_one_block(self) -> Objective:
         """The objective on a plain copy of the rows: not compressed, whitened, padded or split."""
         (x, y, weights), parts, space, table = self.data, self.parts, self.space, None
         if space.design is not None:
-            table = cast(linear.features(self.terms, x) - self.centre)
+            table = linear.centred(self.table, self.centre)
             space = dataclasses.replace(space, design=dataclasses.replace(space.design, unmix=None))
         columns = Block(None if parts.x is None else convert(x, parts.x), table, *cast((y, weights)))
-        rows = Rows(jax.device_put(columns), None, None, len(y), len(y))
+        rows = jax.device_put(lay_out(columns, len(y)))
         return self._with(rows=rows, function=parts.function, likelihood=parts.likelihood, space=space).objective
 
     def _with(self, **changes: Any) -> "Problem":
@@ -184,10 +195,10 @@ def pose(model: Model, data: Data, *, with_prior: bool, plain: bool = False, box
     """
     params, leaves = gather(model, data)
     parts = examine(model, params, data, len(data.y))
-    if not is_traced(data) and data.weights is not None and not data.weights.all() and parts.is_rowwise():
+    is_at_hand = not (is_traced(data) or is_distant(data))
+    if is_at_hand and data.weights is not None and not data.weights.all() and parts.is_rowwise():
         return pose(model, take(data, data.weights > 0), with_prior=with_prior, plain=plain, boxed=boxed)
-    if parts.function is not None and any(leaf.dtype.kind == "i" for leaf in jax.tree.leaves(parts.x)):
-        check_indices(parts.function, params, convert(data.x, parts.x))
+    check_all_indices(parts, data.x)
     priors = prior_groups(model, params, leaves)
     _check_all_read(model, params, parts.reads().union(*(p.reads() for p in priors if isinstance(p, Traced))))
     if not with_prior:
@@ -206,10 +217,8 @@ def pose(model: Model, data: Data, *, with_prior: bool, plain: bool = False, box
     space = dataclasses.replace(space, design=design)
     noise = parts.noise({slot.path[0] for slot in space.slots if slot.size})
 
-    def lay_out(data: Data) -> Layout:
-        return arrange(parts, space, data, table)
-
-    layout = lay_out(data)
+    rearrange = functools.partial(arrange, parts, space, table=table)
+    layout = rearrange(data)
     objective = Objective(
         space=layout.space,
         function=layout.parts.function,
@@ -228,6 +237,7 @@ def pose(model: Model, data: Data, *, with_prior: bool, plain: bool = False, box
         objective=objective,
         sample=layout.sample,
         terms=terms,
+        table=table,
         centre=None if design is None else design.centre,
         params=params,
         regions=regions,
@@ -240,8 +250,12 @@ def pose(model: Model, data: Data, *, with_prior: bool, plain: bool = False, box
         with_prior=with_prior,
         kinks=kinks,
         parts=parts,
-        lay_out=lay_out,
+        rearrange=rearrange,
     )
+
+
+def _count_positive(weights: Array) -> Array:
+    return (weights > 0).sum()
 
 
 def _edges(space: Space, regions: list[Region]) -> Array:
@@ -290,7 +304,8 @@ def _linear_design(
     shifted = intercept is not None and ("intercept",) in movable
     better = [term.conditioned(data.x) if shifted and path in movable else None for path, term in by_path.items()]
     terms = tuple(term if new is None else new[0] for term, new in zip(by_path.values(), better, strict=True))
-    table = linear.features(terms, data.x)
+    width = sum(len(leaves[positions[path]].start) for path in by_path)
+    table = feature_table(terms, data.x, width, model.rowwise)
     design = linear.Design(
         centre=linear.middle(table, data.weights),
         expansions=tuple(None if new is None else new[1:] for new in better),
@@ -304,5 +319,5 @@ def _linear_design(
 
 def resolution_of(y: Array, weights: Array | None) -> Array:
     """The rounding of each column of targets."""
-    size = namespace(y, weights).average(abs(y), 0, weights)
+    size = mean(derived(abs, y), weights)
     return cast(_ROUNDINGS_OF_Y * epsilon() * namespace(size).where(size > 0, size, 1.0))

@@ -1,6 +1,5 @@
 """Passes over the rows, a block at a time, without copying the user's arrays."""
 
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -9,10 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from mapml.arrays import Array, Tree, as_array, is_traced, record, static, working_dtype
+from mapml.devices import Split, arrays_of, split_of
+from mapml.objective.streams import ALIGNMENT, Stream, Window
+from mapml.passes import Lazy, spread_sample, take, together  # noqa: F401
 
 T = TypeVar("T")
 
-_ALIGNMENT = 64
+_PLAIN_SUM_UP_TO = 8  # blocks
 _COPY_BELOW_BYTES = 1 << 21
 _WIDE = 128  # features
 
@@ -35,26 +37,25 @@ class Block(NamedTuple):
 
 
 @record
-class Window:
-    """A large NumPy array as XLA can read it in place, which is from a 64-byte boundary."""
-
-    cells: Array  # flat, from the first such boundary
-    skipped: Array
-    row_shape: tuple[int, ...] = static()
-
-    def read(self, first: Array, count: int) -> Array:
-        row = math.prod(self.row_shape)
-        cells = jax.lax.dynamic_slice_in_dim(self.cells, first * row - self.skipped, count * row)
-        return cells.reshape(count, *self.row_shape)
-
-
-@record
 class Rows:
     columns: Block
     margins: Block | None  # copies of the first and last few rows, which a window may cut into
     centre: Array | None  # still to be taken from the features
     count: int = static()
     block: int = static()
+    split: Split | None = static(default=None)  # with no axes if XLA is left to split the work
+
+    @property
+    def shares(self) -> int:
+        return 1 if self.split is None else self.split.shares
+
+    @property
+    def spans_processes(self) -> bool:
+        return self.split is not None and self.split.spans_processes
+
+    def beside(self, tree: T) -> T:
+        """Host arrays placed as a program over these rows returns them, so that both share its compilation."""
+        return tree if self.split is None else self.split.on_each(tree)
 
     def total(self, function: Callable[[Block], T]) -> T:
         """The sum of `function` over blocks that hold each row once. Every block has weights."""
@@ -62,8 +63,34 @@ class Rows:
 
     def total_and_each(self, function: Callable[[Block], tuple[T, Tree]]) -> tuple[T, Tree]:
         """As `total` for the first result of `function`. Its second has an entry per row, and is kept for all."""
+        return self.by_share(lambda own: own._in_blocks(function))
+
+    def by_share(self, function: Callable[..., tuple[T, Tree]], *per_row: Tree) -> tuple[T, Tree]:
+        """As `total_and_each`, for a function of each device's own `Rows` and entries of `per_row`."""
+        if self.split is None:
+            return function(self, *per_row)
+        return self.split.by_share(lambda own, *rest: function(self._share(own), *rest), self.columns, *per_row)
+
+    def at(self, positions: Array) -> Block:
+        """The rows at `positions`."""
+        if self.split is not None:
+            count = self.count // self.shares
+            return self.split.collect(lambda own, at: self._share(own).at(at), self.columns, positions, count)
+        margin = 0 if self.margins is None else len(self.margins.y) // 2
+        inner = jnp.clip(positions, margin, self.count - margin - 1).astype(int)
+        block = self._read(lambda column: column.at(inner), lambda column: jnp.asarray(column)[inner])
+        if self.margins is not None:
+            edge = take(jax.tree.map(jnp.asarray, self.margins), (positions + margin) % self.count % (2 * margin))
+            block = jax.tree.map(jax.vmap(jnp.where), jax.tree.map(lambda _: inner == positions, block), block, edge)
+        return self._finish(self._centred(block), jnp.ones(len(positions), bool))
+
+    def _share(self, columns: Block) -> "Rows":
+        return Rows(columns, None, self.centre, self.count // self.shares, self.block)
+
+    def _in_blocks(self, function: Callable[[Block], tuple[T, Tree]]) -> tuple[T, Tree]:
         if self.count == self.block:
-            return function(self._finish(self._centred(self.columns), np.ones(self.count, bool)))
+            whole = self._read(lambda column: column.read(0, self.count), lambda column: column)
+            return function(self._finish(self._centred(whole), jnp.ones(self.count, bool)))
         spare = 0 if self.margins is None else len(self.margins.y)
         stride = self.block - spare
         blocks = -(-(self.count - spare) // stride)
@@ -73,35 +100,25 @@ class Rows:
             # The last block is moved back to fit, and gives no weight to the rows it shares.
             begin = spare // 2 + index * stride
             first = jnp.minimum(begin, self.count - spare // 2 - stride)
-            block = self._centred(jax.tree.map(lambda a: _read(a, first, stride), self.columns, is_leaf=_is_window))
-            counted = first + jnp.arange(stride) >= begin
+            block = self._read(
+                lambda a: a.read(first, stride), lambda a: jax.lax.dynamic_slice_in_dim(a, first, stride)
+            )
+            block, counted = self._centred(block), first + jnp.arange(stride) >= begin
             if self.margins is not None:
                 block = jax.tree.map(lambda a, b: jnp.concatenate([a, b]), block, self._centred(self.margins))
                 counted = jnp.concatenate([counted, jnp.full(spare, index == 0)])
             return function(self._finish(block, counted))
-
-        def add(sums: T, index: Array) -> tuple[T, Tree]:
-            more, each = of_block(index)
-            return jax.tree.map(jnp.add, sums, more), each
 
         def in_order(stack: Array) -> Array:
             shared, margins = blocks * stride + spare - self.count, stack[0, stride:]
             whole = stack[:-1, :stride].reshape(-1, *stack.shape[2:])
             return jnp.concatenate([margins[spare // 2 :], whole, stack[-1, shared:stride], margins[: spare // 2]])
 
-        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_block, jnp.zeros((), int))[0])
-        sums, stacks = jax.lax.scan(add, zeros, jnp.arange(blocks))
+        sums, stacks = _summed(of_block, blocks)
         return sums, jax.tree.map(in_order, stacks)
 
-    def at(self, positions: Array) -> Block:
-        """The rows at `positions`."""
-        margin = 0 if self.margins is None else len(self.margins.y) // 2
-        inner = jnp.clip(positions, margin, self.count - margin - 1).astype(int)
-        block = jax.tree.map(lambda a: jax.vmap(lambda i: _read(a, i, 1)[0])(inner), self.columns, is_leaf=_is_window)
-        if self.margins is not None:
-            edge = take(jax.tree.map(jnp.asarray, self.margins), (positions + margin) % self.count % (2 * margin))
-            block = jax.tree.map(jax.vmap(jnp.where), jax.tree.map(lambda _: inner == positions, block), block, edge)
-        return self._finish(self._centred(block), np.ones(len(positions), bool))
+    def _read(self, of_stream: Callable[[Any], Array], of_array: Callable[[Array], Array]) -> Block:
+        return jax.tree.map(lambda a: (of_stream if _is_stream(a) else of_array)(a), self.columns, is_leaf=_is_stream)
 
     def _centred(self, block: Block) -> Block:
         return block if self.centre is None else block._replace(features=block.features - self.centre)
@@ -113,23 +130,26 @@ class Rows:
 def lay_out(columns: Block, block: int, centre: Array | None = None) -> Rows:
     """Rows in blocks of `block`, ready to be passed to a compiled program many times."""
     count = len(columns.y)
-    large = [] if is_traced(columns) else [a for a in jax.tree.leaves(columns) if a.nbytes >= _COPY_BELOW_BYTES]
-    margin = max((-(-_ALIGNMENT * count // a.nbytes) for a in large), default=0)
+    if split := split_of(columns):
+        split = split._replace(axes=()) if block == count else split
+        return Rows(arrays_of(together(columns)), None, centre, count, block, split)
+    large = [] if is_traced(columns) else [a for a in jax.tree.leaves(columns) if _is_large(a)]
     if not large:
         return Rows(columns, None, centre, count, block)
-    if count < 2 * block or block < 4 * margin or jax.default_backend() != "cpu":
-        return Rows(jax.device_put(columns), None, centre, count, block)
+    margin = max(-(-ALIGNMENT * count // a.nbytes) for a in large)
+    in_place = count >= 2 * block and block >= 4 * margin and jax.default_backend() == "cpu"
 
-    def window(column: Array) -> Any:
-        if column.nbytes < _COPY_BELOW_BYTES:
-            return column
-        cells = np.ascontiguousarray(column).reshape(-1)
-        skipped = -cells.ctypes.data % _ALIGNMENT // cells.itemsize
-        # Its length must not depend on the address, or each new array would compile again.
-        return Window(cells[skipped:][: cells.size - _ALIGNMENT // cells.itemsize], np.int32(skipped), column.shape[1:])
+    def stored(column: Any) -> Any:
+        if isinstance(column, Lazy):
+            # In single precision JAX counts cells in 32 bits.
+            is_countable = column.size < np.iinfo(jax.dtypes.canonicalize_dtype(int)).max
+            if not (in_place and is_countable and column.function is None and column.source.flags.c_contiguous):
+                return Stream.of(column)
+            column = column.source
+        return Window.onto(column) if in_place and _is_large(column) else column
 
-    margins = take(columns, np.arange(-margin, margin))
-    return Rows(jax.device_put(jax.tree.map(window, columns)), margins, centre, count, block)
+    margins = take(columns, np.arange(-margin, margin)) if in_place else None
+    return Rows(jax.device_put(jax.tree.map(stored, columns)), margins, centre, count, block)
 
 
 def padded(columns: Block, count: int) -> Block:
@@ -147,25 +167,31 @@ def padded_count(rows: int) -> int:
     return max(32, -(-rows // step) * step)
 
 
-def take(columns: T, positions: Array) -> T:
-    return jax.tree.map(lambda column: column[positions], columns)
-
-
 def concatenated(pieces: list[T]) -> T:
     """Like trees, one after another on their first axis."""
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *pieces)
 
 
-def spread_sample(rows: int, size: int) -> np.ndarray:
-    """One random row from each of `size` equal stretches, which stays fair when rows are sorted or periodic."""
-    if size >= rows:
-        return np.arange(rows)
-    return ((np.arange(size) + np.random.default_rng(0).random(size)) * (rows / size)).astype(int)
+def _summed(of_block: Callable[[Array], tuple[T, Tree]], blocks: int) -> tuple[T, Tree]:
+    """In single precision, what each addition rounds away is carried into the next (Kahan's sum)."""
+
+    def add(carried: tuple[T, T | None], index: Array) -> tuple[tuple[T, T | None], Tree]:
+        (sums, lost), (more, each) = carried, of_block(index)
+        if lost is None:
+            return (jax.tree.map(jnp.add, sums, more), None), each
+        more = jax.tree.map(jnp.add, more, lost)
+        new = jax.tree.map(jnp.add, sums, more)
+        return (new, jax.tree.map(lambda a, b, c: jnp.where(jnp.isfinite(c), b - (c - a), 0), sums, more, new)), each
+
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_block, jnp.zeros((), int))[0])
+    is_long = working_dtype() == np.float32 and blocks > _PLAIN_SUM_UP_TO
+    (sums, _), stacks = jax.lax.scan(add, (zeros, zeros if is_long else None), jnp.arange(blocks))
+    return sums, stacks
 
 
-def _is_window(node: Any) -> bool:
-    return isinstance(node, Window)
+def _is_large(column: Any) -> bool:
+    return isinstance(column, Lazy) or column.nbytes >= _COPY_BELOW_BYTES
 
 
-def _read(column: Any, first: Array, count: int) -> Array:
-    return column.read(first, count) if _is_window(column) else jax.lax.dynamic_slice_in_dim(column, first, count)
+def _is_stream(node: Any) -> bool:
+    return isinstance(node, Window | Stream)

@@ -19,6 +19,7 @@ from mapml.arrays import (
     as_key,
     cast,
     host_random,
+    is_distant,
     is_traced,
     namespace,
     precision,
@@ -34,7 +35,7 @@ from mapml.networks import Network, networks_in
 from mapml.objective.distributions import is_distribution, is_kinked, is_location_scale, unwrapped
 from mapml.objective.matching import hold
 from mapml.objective.parameters import Leaf, gather
-from mapml.objective.rows import spread_sample, take
+from mapml.passes import left_in_place, spread_sample, take, together
 
 _ROWS_TO_MEASURE = 2048
 _WIDE = 32  # columns; so many are likely to be pixels or counts, all in one unit
@@ -80,7 +81,8 @@ class Layer(NamedTuple):
 def prepared(model: Model, data: tuple[Any, ...], dtype: Any, in_batches: bool = False) -> Iterator[tuple[Model, Data]]:
     """As `prepare`, within `dtype` or else the precision that suits the model."""
     with precision(dtype):
-        model, rows = prepare(model, *data)
+        model, rows = prepare(model, *left_in_place(*data))
+        rows = together(rows)
         suited = working_precision(model, rows, in_batches) if dtype is None else dtype
     with precision(suited):
         yield model, rows
@@ -203,9 +205,12 @@ def _layers(model: Model, leaves: dict[Path, Leaf], rows: Data, terms: tuple[Any
 
 
 def _some_rows(data: Data) -> Data:
-    rows = np.arange(len(data.y))
-    if data.weights is not None and not is_traced(data.weights):
-        rows = rows[data.weights > 0]
+    if is_distant(data):
+        data = take(data, spread_sample(len(data.y), _ROWS_TO_MEASURE))
+        data = data if data.weights is None or data.weights.any() else data._replace(weights=None)
+    if data.weights is None or is_traced(data.weights):
+        return take(data, spread_sample(len(data.y), _ROWS_TO_MEASURE))
+    rows = np.flatnonzero(data.weights)
     return take(data, rows[spread_sample(len(rows), _ROWS_TO_MEASURE)])
 
 
@@ -226,7 +231,8 @@ def _output_scale(model: Model, params: Params, data: Data, rows: Data) -> tuple
     likelihood, xp = model.likelihood, namespace(rows)
     spread = xp.where(xp.ptp(rows.y, axis=0) > 0, rows.y.std(axis=0), 1.0)
     if not isinstance(likelihood, ReadyLikelihood):
-        return (rows.y.mean(axis=0), spread) if _is_centred_on_outputs(model, params, data) else (0.0, 1.0)
+        seen = rows if is_distant(data) else data
+        return (rows.y.mean(axis=0), spread) if _is_centred_on_outputs(model, params, seen) else (0.0, 1.0)
     if hasattr(likelihood, "classes"):
         return 0.0, 1.0
     # An output is a location if the baseline follows a shift of y in proportion.

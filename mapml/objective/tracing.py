@@ -155,7 +155,7 @@ def convert(x: Tree, specs: Tree) -> Tree:
 
 def check_indices(function: Traced, params: Params, x: Tree) -> None:
     """JAX clamps an index that is out of range, so groups numbered from 1 would share a value in silence."""
-    if is_traced(function, params, x) or all(leaf.dtype.kind != "i" for leaf in jax.tree.leaves(x)):
+    if is_traced(function, params, x):
         return
     error = _index_error(function, params, x)
     if not is_traced(error) and (message := to_host(error).get()):

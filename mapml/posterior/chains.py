@@ -4,15 +4,15 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 
-from mapml.arrays import Array, cast, precision, to_host, working_dtype
+from mapml.arrays import Array, cast, to_host
 from mapml.objective.density import Objective
 from mapml.posterior import kernel
 from mapml.posterior.kernel import Chain, Settings, Transitions
+from mapml.threads import in_threads
 
 _SECONDS_PER_LEG = 0.3
 
@@ -25,25 +25,24 @@ class Chains:
     ) -> None:
         self.positions, self.step = positions, 1.0
         self._objective, self._random, self.advance = jax.device_put(objective), random.spawn(1)[0], advance
+        self._rows = objective.rows
         self._seconds_per_transition = 1e-8 * objective.rows.count * positions.shape[1]
 
     def run(self, settings: Settings, count: int) -> Transitions:
         """`count` transitions of each chain, stacked by chain. If `settings.adapt`, `step` is tuned."""
         seeds = self._random.integers(2**32, size=(len(self.positions), 2), dtype=np.uint32)
         chains = [kernel.new_chain(cast(p), self.step, seed) for p, seed in zip(self.positions, seeds, strict=True)]
-        settings, dtype, stop = jax.device_put(settings), working_dtype(), threading.Event()
+        settings, stop = jax.device_put(settings), threading.Event()
         # Compiled here, or each thread would compile its own.
         chains[0] = to_host(kernel.leg(self._objective, settings, chains[0], np.int32(0))[0])
-
-        def run_one(chain: Chain) -> tuple[Chain, Transitions]:
-            with precision(dtype):
-                return self._run_one(settings, chain, count, stop)
-
-        with ThreadPoolExecutor(min(len(chains), 2 * (os.cpu_count() or 1))) as pool:
-            try:
-                ends, made = zip(*pool.map(run_one, chains), strict=True)
-            finally:
-                stop.set()  # on Ctrl-C
+        # Programs that span devices wait for each other, so they must start in the same order everywhere.
+        workers = min(len(chains), 2 * (os.cpu_count() or 1)) if self._rows.split is None else 1
+        try:
+            ends, made = zip(
+                *in_threads(chains, lambda c: self._run_one(settings, c, count, stop), workers), strict=True
+            )
+        finally:
+            stop.set()  # on Ctrl-C
         self.positions = np.stack([chain.position for chain in ends])
         self.step = float(np.exp(np.mean(np.log([kernel.tuned_step(chain) for chain in ends]))))
         return Transitions(*map(np.stack, zip(*made, strict=True)))
@@ -56,7 +55,8 @@ class Chains:
             length = int(np.clip(_SECONDS_PER_LEG / self._seconds_per_transition, 1, min(count, longest)))
             started = time.perf_counter()
             chain, made = to_host(kernel.leg(self._objective, settings, chain, np.int32(length)))
-            self._seconds_per_transition = (time.perf_counter() - started) / length
+            if not self._rows.spans_processes:  # Their clocks differ.
+                self._seconds_per_transition = (time.perf_counter() - started) / length
             legs.append([rows[:length].copy() for rows in made])
             self.advance(length)
             count -= length

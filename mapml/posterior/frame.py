@@ -1,5 +1,6 @@
 """Coordinates in which the posterior is near a standard Normal, and the way back from them."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,8 +10,10 @@ import jax
 import numpy as np
 import scipy.special
 
+from mapml import memory
 from mapml.arrays import Array, Params, cast, to_host, under_trace, working_dtype
 from mapml.errors import InputError
+from mapml.estimation import offsets
 from mapml.estimation.search import Outcome
 from mapml.model import Model
 from mapml.objective.layout import DENSE_UP_TO
@@ -45,13 +48,20 @@ class Frame(NamedTuple):
 
 @contextmanager
 def posterior_problem(
-    model: Model, x: Any, y: Any, weights: Any, dtype: Any, in_batches: bool = False
+    model: Model, x: Any, y: Any, weights: Any, dtype: Any, in_batches: bool = False, is_fitted: bool = False
 ) -> Iterator[Problem]:
     """The problem, within the precision that it is posed in."""
     if under_trace():
         raise InputError("fit_laplace and sample_posterior cannot run under jit or vmap; they compile by themselves.")
-    with prepared(model, (x, y, weights), dtype, in_batches) as (model, data):
-        yield pose(model, data, with_prior=True).over_coordinates()
+    with prepared(model, (x, y, weights), dtype, in_batches or is_fitted) as (model, data):
+        data, level = (data, None) if is_fitted else offsets.taken_out(model, data)
+        yield dataclasses.replace(pose(model, data, with_prior=True).over_coordinates(), level=level)
+
+
+def check_room(problem: Problem, draws: int, copies: int) -> None:
+    """For `copies` of the draws at once."""
+    size = copies * draws * problem.space.size * working_dtype().itemsize
+    memory.require(size, f"{draws:,} draws of {problem.space.size:,} parameters", "Ask for fewer draws.")
 
 
 def standard_normal(count: int, dimensions: int, random: np.random.Generator) -> np.ndarray:

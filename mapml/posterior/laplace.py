@@ -1,5 +1,6 @@
 """`fit_laplace`: a Gaussian around the mode, and a check on how far it can be trusted."""
 
+import dataclasses
 import math
 import warnings
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ import optax
 from mapml.arrays import Array, Params, cast, host_random, working_dtype
 from mapml.data import check_count
 from mapml.errors import FitWarning, InputError, listing
-from mapml.estimation import blocks, uncertainty
+from mapml.estimation import blocks, offsets, rounding, uncertainty
 from mapml.estimation.modes import Options, describe, find_mode
 from mapml.estimation.search import Search
 from mapml.estimation.training import outcome_at
@@ -25,7 +26,7 @@ from mapml.objective.layout import DENSE_UP_TO
 from mapml.objective.matching import is_hierarchical
 from mapml.objective.problem import Problem, pose
 from mapml.posterior.diagnostics import pareto_k
-from mapml.posterior.frame import Frame, at_mode, posterior_problem, read_out, standard_normal
+from mapml.posterior.frame import Frame, at_mode, check_room, posterior_problem, read_out, standard_normal
 from mapml.posterior.structured import TITLES, Gaussian, all_layers, curvature_for
 from mapml.progress import progress_bar
 from mapml.results.fit import Fit
@@ -75,8 +76,9 @@ def fit_laplace(
     """
     check_count("draws", _DRAWS if draws is None else draws, 1)
     options = Options(progress, key, optimizer=optimizer, batch_size=batch_size, epochs=epochs)
-    with posterior_problem(model, x, y, weights, dtype, options.in_batches or fit is not None) as problem:
+    with posterior_problem(model, x, y, weights, dtype, options.in_batches, fit is not None) as problem:
         check_smooth(problem)
+        check_room(problem, draws or _FEWEST_DRAWS, copies=4)
         kind, is_given = curvature_for(problem, curvature), fit is not None or optimizer or options.in_batches
         has_hessian = problem.space.size <= DENSE_UP_TO or is_grouped(problem)
         if kind == "dense" and has_hessian and not (is_given or networks_in(problem.model)):
@@ -86,7 +88,8 @@ def fit_laplace(
             posterior, warn = _by_fisher(problem, options, fit, kind, draws or int(fitting))
     if warn:
         warnings.warn(posterior.message, FitWarning, stacklevel=2)
-    return posterior
+    params, form = offsets.put_back(posterior.draws, posterior.form, problem.level)
+    return dataclasses.replace(posterior, draws=params, form=form)
 
 
 class Centre(NamedTuple):
@@ -134,6 +137,8 @@ def _by_hessian(problem: Problem, options: Options, draws: int) -> tuple[Posteri
     message, warn = describe(problem, attempt, undetermined, options)
     if k > POOR_ABOVE:
         message, warn = f"The posterior is far from Gaussian (Pareto k {k:.2f}), so use sample_posterior.", True
+    if fault := rounding.fault(problem, mode):
+        message, warn, converged = fault, True, False
     verdict = "Laplace (dense)", converged, message, undetermined
     params, form = read_out(problem, vectors[None])
     return Posterior(params, form, *verdict, pareto_k=k, log_evidence=evidence), warn

@@ -6,7 +6,7 @@ import numpy as np
 
 from mapml.arrays import Array, cast
 from mapml.errors import listing
-from mapml.estimation import dense, large, uncertainty
+from mapml.estimation import dense, large, rounding, uncertainty
 from mapml.estimation.modes import Options, find_mode
 from mapml.estimation.search import Outcome, Search, evaluate
 from mapml.estimation.starts import around_start
@@ -30,6 +30,7 @@ class Launch(NamedTuple):
     ceiling: Array  # a start with a higher objective is drawn towards the centre
     improper: str | None  # why, if the posterior cannot be normalised
     undetermined: Array
+    blurred: str | None = None  # why, if the precision is too coarse for it
 
 
 def find_launch(problem: Problem, chains: int, random: np.random.Generator, progress: bool | None) -> Launch:
@@ -43,7 +44,10 @@ def find_launch(problem: Problem, chains: int, random: np.random.Generator, prog
         positions[index :: len(modes)] = offset
     highest = max(other.value for other in modes) if modes else _value_at_centre(problem, mode, frame)
     # A Gaussian's density falls by 2 nats a dimension at that dispersion.
-    return Launch(frame, positions, len(modes) == 1, highest + 20 + 6 * frame.dimensions, *_impropriety(problem, mode))
+    ceiling = highest + 20 + 6 * frame.dimensions
+    return Launch(
+        frame, positions, len(modes) == 1, ceiling, *_impropriety(problem, mode), rounding.fault(problem, mode)
+    )
 
 
 def _weighty_modes(problem: Problem, first: Outcome, random: np.random.Generator) -> list[Outcome]:

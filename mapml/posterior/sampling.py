@@ -8,13 +8,14 @@ import numpy as np
 from mapml.arrays import host_random
 from mapml.data import check_count
 from mapml.errors import FitWarning, listing
+from mapml.estimation import offsets
 from mapml.model import Model
 from mapml.networks import networks_in
 from mapml.objective.naming import entry_names
 from mapml.objective.problem import Problem
 from mapml.posterior.chains import Chains
 from mapml.posterior.diagnostics import Mixing, mixing
-from mapml.posterior.frame import posterior_problem, read_out
+from mapml.posterior.frame import check_room, posterior_problem, read_out
 from mapml.posterior.launch import find_launch
 from mapml.posterior.networks import impropriety, launch_network, row_scores
 from mapml.posterior.warmup import settings, warm_up
@@ -59,6 +60,7 @@ def sample_posterior(
     check_count("chains", chains, 1)
     check_count("warmup", warmup or 0, 0)
     with posterior_problem(model, x, y, weights, dtype) as problem:
+        check_room(problem, chains * draws, copies=8)
         random, is_network = host_random(key), bool(networks_in(problem.model))
         launch = (launch_network if is_network else find_launch)(problem, chains, random, progress)
         with progress_bar(progress, "warming up", "draws") as advance:
@@ -86,12 +88,11 @@ def sample_posterior(
                 "A single weight's R-hat, ESS and mean say little, since units can swap places."
             )
         else:
-            fault = launch.improper or _fault(problem, measured, divergences, chains, draws)
+            fault = launch.improper or launch.blurred or _fault(problem, measured, divergences, chains, draws)
     if fault:
         warnings.warn(fault, FitWarning, stacklevel=2)
     return Posterior(
-        params,
-        form,
+        *offsets.put_back(params, form, problem.level),
         "NUTS",
         converged=not fault,
         message=fault or message,

@@ -29,6 +29,7 @@ class Mixture:
     x: Tree
     features: Tree
     shape: tuple[int, ...] = static()  # of the targets
+    first_row: Array | None = None  # of a piece among all the rows, so that each gets noise of its own
 
     @property
     def count(self) -> int:
@@ -44,6 +45,7 @@ class Mixture:
         return self.likelihood(params, jax.tree.map(lambda table: table @ affine[0] + affine[1], self.features), self.x)
 
     def simulated(self, index: Array, key: Array) -> Array:
+        key = key if self.first_row is None else jax.random.fold_in(key, self.first_row)
         return sample_like(self.component(index % self.count), jax.random.fold_in(key, index), self.shape)
 
     def average(self, function: Callable[[Array], T], count: int | None = None) -> T:

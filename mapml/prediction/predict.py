@@ -2,25 +2,31 @@
 
 import dataclasses
 import functools
+import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 import numpyro.distributions as dist
 
-from mapml.arrays import Array, as_key, cast, namespace, precision, static, to_host
+from mapml import memory
+from mapml.arrays import Array, as_key, cast, is_distant, namespace, precision, static
 from mapml.data import check_count, inputs, row_count, targets
+from mapml.devices import Split, arrays_of, split_of
 from mapml.errors import InputError
 from mapml.labels import label_of
 from mapml.likelihoods import Classifier
 from mapml.mixtures import NormalMixture
 from mapml.model import ReadyLikelihood
 from mapml.objective.distributions import unwrapped
-from mapml.objective.parts import trace_parts
-from mapml.objective.tracing import check_indices, convert
+from mapml.objective.parts import check_all_indices, trace_parts
+from mapml.objective.tracing import convert
+from mapml.passes import at_hand, left_in_place, take, together
 from mapml.prediction import mixture as mixtures
 from mapml.prediction.mixture import Mixture
 from mapml.prediction.modes import Modes, modes
+from mapml.prediction.pieces import Pieces, over_rows, rows_per_piece
 from mapml.prediction.quantiles import quantiles
 from mapml.results.form import Result, upper_tail
 from mapml.results.tables import Table, Tabular
@@ -40,26 +46,33 @@ def predict(result: Result, x: Any, noise: bool = True) -> "Prediction":
         raise InputError(f"predict takes a Fit or a Posterior first, not {type(result).__name__}.")
     form = result.form
     with precision():
-        x, (params, affine) = inputs(form.model, x), cast(result.parameter_sets())
-        one = jax.tree.map(lambda values: values[0], params)
+        x, (params, affine) = together(inputs(form.model, *left_in_place(x))), cast(result.parameter_sets())
+        one, rows = jax.tree.map(lambda values: values[0], params), row_count(x)
+        parts = trace_parts(form.model, one, x, rows)
+        if rows is not None:
+            parts = dataclasses.replace(parts, y_shape=(rows, *form.target_shape))
+            parts.check(parts.y_shape, weighted=False)
+            check_all_indices(parts, x)
+        rest: Pieces | Split | None = split_of(x)
+        slopes = None if affine is None else affine[0]
+        if (size := rows_per_piece(form, parts, x, slopes, len(jax.tree.leaves((affine, params))[0]))) and size != rows:
+            rest = Pieces(x, size, form, slopes)
+            x, parts = take(x, slice(size)), trace_parts(form.model, one, x, size)
+        elif rest is None:
+            x = at_hand(x)
         features = None
         if form.affine is not None:
-            features, slopes = cast(form.affine.inputs(x, affine[0]))
+            features, slopes = cast(form.affine.inputs(x, slopes))
             affine = slopes, affine[1]
-        rows = row_count(x)
-        parts = trace_parts(form.model, one, x, rows)
-        x = None if parts.x is None else convert(x, parts.x)
-        if parts.function is not None:
-            check_indices(parts.function, one, x)
+        x, features = arrays_of((None if parts.x is None else convert(x, parts.x), features))
         mixture = Mixture(parts.function, parts.likelihood, params, affine, x, features, form.target_shape)
-        if rows is None:  # The model alone says whether it describes one row or all of them.
+        if size is None:  # The model alone says whether it describes one row or all of them.
             own = jax.eval_shape(lambda m: m.component(0), mixture).shape()
             shape = own if len(own) > len(form.target_shape) else form.target_shape
         else:
-            shape = (rows, *form.target_shape)
-            parts.check(shape, weighted=False)
+            shape = (size, *form.target_shape)
         ready = parts.likelihood if isinstance(parts.likelihood, ReadyLikelihood) else None
-        return Prediction(dataclasses.replace(mixture, shape=shape), ready, bool(noise))
+        return Prediction(dataclasses.replace(mixture, shape=shape), ready, bool(noise), rest)
 
 
 @jax.tree_util.register_dataclass
@@ -70,25 +83,23 @@ class Prediction(Tabular):
     mixture: Mixture
     likelihood: Any  # a ready one, which knows how labels are encoded
     noise: bool = static()
+    rest: Pieces | Split | None = static()  # how to reach rows that `mixture` does not hold on the host  # noqa: RUF009
 
     @functools.cached_property
     def mean(self) -> Array:
         """For two classes, the probability of the second; for more, `probs`."""
-        with precision():
-            return to_host(mixtures.mean(self.mixture))
+        return self._over_rows(mixtures.mean)
 
     @functools.cached_property
     def std(self) -> Array:
-        with precision():
-            return to_host(mixtures.std(self.mixture, self.mean, self.noise))
+        return self._over_rows(lambda mixture, mean: mixtures.std(mixture, mean, self.noise), self.mean)
 
     def interval(self, mass: float = 0.95) -> tuple[Array, Array]:
         """`(low, high)`, with equal probability beyond each. For counts it holds at least `mass`."""
         upper = upper_tail(mass)
         if self.noise and mixtures.is_categorical(self._kind):
             raise InputError("Classes have no order, so no interval. Use probs, or noise=False for intervals on them.")
-        with precision():
-            low, high = to_host(quantiles(self.mixture, cast(np.array([1 - upper, upper])), self.noise))
+        low, high = self._over_rows(lambda m: quantiles(m, cast(np.array([1 - upper, upper])), self.noise), axis=1)
         return low, high
 
     def log_prob(self, y: Any) -> Array:
@@ -96,27 +107,29 @@ class Prediction(Tabular):
         if not self.noise:
             raise InputError("log_prob scores observed targets, so it needs predict(..., noise=True).")
         with precision():
-            y, shape = targets(self.likelihood, y), self.mixture.shape
+            y, shape = targets(self.likelihood, *left_in_place(y)), self._shape
+            if isinstance(self.rest, Split) and not is_distant(y):
+                shape = (self.rest.own_count(shape[0]), *shape[1:])
             has_rows = self.mixture.x is not None or self.mixture.features is not None
             if y.shape != shape and (has_rows or y.shape[1:] != shape):
                 raise InputError(f"y has shape {y.shape}, but the predictions have shape {shape}.")
-            return to_host(mixtures.log_prob(self.mixture, cast(y)))
+            return self._over_rows(mixtures.log_prob, y if self.rest else at_hand(y))
 
     def sample(self, key: Any = 0, n: int = 1) -> Array:
         """`n` simulated sets of targets, on a new first axis."""
         check_count("n", n, 1)
-        with precision():
-            values = to_host(mixtures.sample(self.mixture, as_key(key), n, self.noise))
-            is_label = self.noise and isinstance(self.likelihood, Classifier)
-            return label_of(values, self.likelihood.classes) if is_label else values
+        classes = self.likelihood.classes if isinstance(self.likelihood, Classifier) else None
+        cells = n * (math.prod(self._shape) + 2 * math.prod(self.mixture.shape) * len(classes or [0]))
+        memory.require(8 * cells, f"{n:,} samples of {math.prod(self._shape):,} targets", "Take fewer at a time.")
+        values = self._over_rows(lambda mixture: mixtures.sample(mixture, as_key(key), n, self.noise), axis=1)
+        return label_of(values, classes) if classes and self.noise else values
 
     @functools.cached_property
     def modes(self) -> Modes:
         """A Gaussian mixture's `weights`, `means`, `scales` and `covariances` for each row, noise included."""
         if not isinstance(self._kind, NormalMixture):
             raise AttributeError("Only likelihoods.gaussian_mixture has modes; use mean and interval.")
-        with precision():
-            return to_host(modes(self.mixture))
+        return self._over_rows(modes)
 
     @property
     def mode(self) -> Array:
@@ -151,6 +164,15 @@ class Prediction(Tabular):
             header, columns = ["mean", "std"], np.stack([np.ravel(self.mean), np.ravel(self.std)], axis=1)
         rows = [(str(i), *row) for i, row in enumerate(columns.tolist())]
         return Table("Prediction of y" if self.noise else "Prediction of E[y | x]", ["row", *header], rows)
+
+    def _over_rows(self, summary: Callable[..., Any], *per_row: Array, axis: int = 0) -> Any:
+        with precision():
+            return over_rows(summary, self.mixture, self.rest, *per_row, axis=axis)
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        shape = self.mixture.shape
+        return (row_count(self.rest.x) or 0, *shape[1:]) if isinstance(self.rest, Pieces) else shape
 
     @functools.cached_property
     def _kind(self) -> Any:

@@ -56,7 +56,7 @@ def advance(
             history = jnp.where(np.arange(HISTORY) == run.steps % HISTORY, logged(state), history)
         return Run(optax.apply_updates(run.params, updates), state, run.steps + 1, history)
 
-    return jax.lax.while_loop(lambda run: _unfinished(run, tolerance, limit), step, run)
+    return jax.lax.while_loop(lambda r: _unfinished(r.steps, r.state.stuck, r.state.gap, tolerance, limit), step, run)
 
 
 def complete(
@@ -66,22 +66,26 @@ def complete(
     limit: Array,
     first_leg: int,
     watch: Callable[[np.ndarray], None],
+    in_step: bool = False,
 ) -> Run:
     """Finish a run in short compiled legs, `leg(run, limit)`, so that Ctrl-C and progress bars get a turn.
 
-    `watch` is shown the values of each leg. Under the caller's trace there is one leg and nothing to show.
+    Between legs the run stays on its device. `watch` is shown the values of each leg. Several processes must keep
+    `in_step`, so they cannot go by their clocks. Under the caller's trace there is one leg and nothing to show.
     """
     if under_trace():
         return leg(run, limit)
-    length = first_leg
-    while _unfinished(run, tolerance, limit):
-        before, started = int(run.steps), time.perf_counter()
-        run = to_host(leg(run, np.int32(min(limit, before + length))))
-        watch(run.history[np.arange(before, run.steps) % HISTORY])
-        pace = (time.perf_counter() - started) / (run.steps - before)
-        length = int(np.clip(_SECONDS_PER_LEG / pace, 1, HISTORY))
-    return run
+    length, steps = first_leg, int(run.steps)
+    while True:
+        before, started = steps, time.perf_counter()
+        run = leg(run, np.int32(min(limit, before + length)))
+        steps, history, stuck, gap = to_host((run.steps, run.history, run.state.stuck, run.state.gap))
+        watch(history[np.arange(before, steps) % HISTORY])
+        if not _unfinished(steps, stuck, gap, tolerance, limit):
+            return to_host(run)
+        if not in_step:
+            length = int(np.clip(_SECONDS_PER_LEG * (steps - before) / (time.perf_counter() - started), 1, HISTORY))
 
 
-def _unfinished(run: Run, tolerance: Array, limit: Array) -> Array:
-    return (run.steps < limit) & ~run.state.stuck & ~(run.state.gap <= tolerance)
+def _unfinished(steps: Array, stuck: Array, gap: Array, tolerance: Array, limit: Array) -> Array:
+    return (steps < limit) & ~stuck & ~(gap <= tolerance)

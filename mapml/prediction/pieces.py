@@ -1,0 +1,84 @@
+"""Runs a summary of a predictive mixture over all the rows: at once, on their devices, or a piece at a time."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from mapml import memory
+from mapml.arrays import Array, Tree, cast, is_distant, is_traced, to_host
+from mapml.data import row_count
+from mapml.devices import Split, arrays_of, split_of
+from mapml.objective.design import Affine
+from mapml.objective.features import splits_rows
+from mapml.objective.layout import widest_row
+from mapml.objective.parts import Parts
+from mapml.objective.tracing import convert
+from mapml.passes import take
+from mapml.prediction.mixture import Mixture
+from mapml.results.form import Form
+
+_CELLS_PER_PIECE = 1 << 22
+_WORK_PER_PIECE = 1 << 24  # rows times draws, so that Ctrl-C gets a turn
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pieces:
+    """All the rows, where a `Mixture` holds only the first `size` of them."""
+
+    x: Tree
+    size: int
+    form: Form
+    slopes: Array | None
+
+    def at(self, first: int, like: Mixture) -> Mixture:
+        x = take(self.x, slice(first, first + self.size))
+        features = None if self.slopes is None else cast(self.form.affine.inputs(x, self.slopes)[0])
+        x = None if like.x is None else convert(x, like.x)
+        return dataclasses.replace(like, x=x, features=features, first_row=np.uint32(first % 2**32))
+
+
+def rows_per_piece(form: Form, parts: Parts, x: Tree, slopes: Array | None, draws: int) -> int | None:
+    """All of them, unless they are many and known to be independent."""
+    rows = row_count(x)
+    if rows is None or rows <= 64 or split_of(x) or is_traced(x, parts.params):
+        return rows
+    width = widest_row(form.model, parts.function, parts.x)
+    if slopes is not None:  # A linearised function has its features for each output.
+        outputs = sum(leaf.size for leaf in jax.tree.leaves(parts.outputs)) // rows
+        width = max(outputs, slopes.shape[1] * (1 if isinstance(form.affine, Affine) else outputs), 1)
+    size = max(min(_CELLS_PER_PIECE // width, _WORK_PER_PIECE // draws), 64)
+    if rows <= (size if is_distant(x) else 2 * size):
+        return rows
+    is_split = not isinstance(form.affine, Affine) or splits_rows(form.affine.terms, x, form.model.rowwise)
+    if is_split and parts.is_rowwise():
+        return size
+    remedy = "If row i of the outputs depends on row i of x alone, pass Model(..., rowwise=True)."
+    memory.require(16 * rows * width, f"Predicting {rows:,} rows at once", remedy)
+    return rows
+
+
+def over_rows(
+    summary: Callable[..., Tree], mixture: Mixture, rest: Pieces | Split | None, *per_row: Array, axis: int = 0
+) -> Tree:
+    """`summary(mixture, *per_row)` on the host. Its results have their rows on `axis`."""
+    if rest is None:
+        return to_host(summary(mixture, *cast(per_row)))
+    if isinstance(rest, Split):
+        shared_out = [a if is_distant(a) else rest.from_own_rows(cast(a)) for a in per_row]
+        return jax.tree.map(lambda a: rest.own_rows(a, axis), summary(mixture, *arrays_of(cast(shared_out))))
+    rows, results = row_count(rest.x) or 0, None
+
+    def allocated(piece: np.ndarray) -> np.ndarray:
+        memory.require(piece.nbytes * rows / rest.size, f"These predictions for {rows:,} rows", "Predict fewer rows.")
+        return np.empty((*piece.shape[:axis], rows, *piece.shape[axis + 1 :]), piece.dtype)
+
+    for first in np.minimum(range(0, rows, rest.size), rows - rest.size).tolist():  # The last is moved back to fit.
+        run: Any = slice(first, first + rest.size)
+        found = to_host(summary(rest.at(first, mixture), *cast(take(per_row, run))))
+        results = results if first else jax.tree.map(allocated, found)
+        for whole, piece in zip(jax.tree.leaves(results), jax.tree.leaves(found), strict=True):
+            whole.swapaxes(0, axis)[run] = piece.swapaxes(0, axis)
+    return results
