@@ -11,17 +11,19 @@ import jax
 import numpy as np
 import scipy.special
 
-from mapml.arrays import Array, Params, Tree, as_array, as_float, is_traced, namespace, record, static
+from mapml.arrays import Array, Params, Tree, as_array, as_float, is_distant, is_traced, namespace, record, static
 from mapml.data import TableReader, as_columns, numbers, row_count
 from mapml.data.frames import readers_in, width_of
 from mapml.errors import InputError
 from mapml.groups import grouped
 from mapml.model import ReadyFunction
 from mapml.networks import Network, convnet, mlp
+from mapml.passes import deviation, extremes, mean, take
 
 __all__ = ["add", "basis", "convnet", "grouped", "linear", "mlp", "polynomial"]
 
 MAX_MONOMIALS = 5000
+_ROWS_FOR_WIDTH = 4
 
 Owners = tuple[int | None, ...]  # for each column of a table, whose indicator it is, if it is one
 
@@ -121,12 +123,9 @@ class Linear(Term):
         bound = super().bind(x, weights)
         if not self.standardize or self.mean is not None:
             return bound
-        table = as_float(bound.table(x))
-        xp = namespace(table, weights)
-        # Measured from the first row, a constant column has a spread of exactly zero.
-        mean = table[0] + xp.average(table - table[0], axis=0, weights=weights)
-        spread = xp.sqrt(xp.average((table - mean) ** 2, axis=0, weights=weights))
-        return replace(bound, mean=mean, scale=xp.where(spread > 0, spread, 1.0))
+        centre = mean(table := bound.table(x), weights)
+        spread = deviation(table, centre, weights)
+        return replace(bound, mean=centre, scale=namespace(spread).where(spread > 0, spread, 1.0))
 
     def features(self, x: Tree) -> Array:
         if not self.standardize:
@@ -165,9 +164,8 @@ class Polynomial(Term):
         ]
 
     def conditioned(self, x: Tree) -> tuple[Term, Array, Array]:
-        table = as_float(self.table(x))
-        xp, width = namespace(table, self.domain), table.shape[1]
-        low, high = table.min(axis=0), table.max(axis=0)
+        low, high = map(as_float, extremes(self.table(x)))
+        xp, width = namespace(low, self.domain), len(low)
         margin = xp.where(high > low, 0.0, xp.maximum(xp.abs(low), 1.0))
         spanning = replace(self, domain=xp.stack([low - margin, high + margin], axis=1))
         return spanning, spanning._expansion_in(self, width), self._expansion_in(spanning, width)
@@ -222,7 +220,8 @@ class Basis(Term):
         return numbers("features(x)", table.reshape(len(table), -1))
 
     def init(self, x: Tree, baseline: Array) -> Params:
-        return self._constant(self.features(x).shape[1], baseline)
+        some = take(x, slice(_ROWS_FOR_WIDTH)) if is_distant(x) else x
+        return self._constant(self.features(some).shape[1], baseline)
 
 
 @record

@@ -217,10 +217,12 @@ class Bernoulli(Classifier, OneOutputPerTarget):
         if len(found) == 1:
             raise InputError(f"y has the one class {found[0]!r}; name both with bernoulli(classes=[...]).")
         if len(found) > 2:
-            row = np.sort(np.unique(y, return_index=True)[1])[2] // (y.size // len(y))
+            where = ""
+            if isinstance(y, np.ndarray):
+                where = f"; a third appears at row {np.sort(np.unique(y, return_index=True)[1])[2] // np.size(y[0])}"
             raise InputError(
-                f"bernoulli takes two classes, but y has {len(found)} ({listing(found)}); a third appears at "
-                f"row {row}. Use likelihoods.categorical()."
+                f"bernoulli takes two classes, but y has {len(found)} ({listing(found)}){where}. "
+                "Use likelihoods.categorical()."
             )
         return replace(self, classes=found)
 

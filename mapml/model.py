@@ -28,10 +28,6 @@ class ReadyFunction:
         """Parameters that output the constant `baseline`, whose shape is that of one row of outputs."""
         raise NotImplementedError
 
-    def columns_read(self) -> tuple[Any, ...] | None:
-        """The columns of `x` that are read, or None if any may be."""
-        raise NotImplementedError
-
     def ready_parts(self) -> "dict[tuple[str, ...], ReadyFunction]":
         """The ready functions that this one sums, by the path to their parameters."""
         return {(): self}

@@ -125,7 +125,7 @@ def test_fashion_mnist_accuracy(monkeypatch):
         ({"train": np.full((3, 3), -1.7e308)}, "overflow"),
         ({"labels": [0, 1]}, "labels has 2"),
         ({"labels": [0, np.nan, 1]}, "labels has a missing label at row 1"),
-        ({"train": pd.DataFrame(np.eye(3)), "queries": pd.DataFrame(np.eye(3))[[2, 1, 0]]}, "columns"),
+        ({"train": pd.DataFrame(np.eye(3)), "queries": pd.DataFrame(np.eye(3))[[2, 1]]}, "no column 0"),
     ],
 )
 def test_bad_input_is_named(changes, cause):

@@ -8,10 +8,10 @@ import jax
 import numpy as np
 import scipy.sparse
 
-from mapml.arrays import Array, Tree, as_array, is_traced
+from mapml.arrays import Array, Tree, as_array, is_traced, namespace
 from mapml.data.sources import as_numpy
 from mapml.errors import InputError
-from mapml.threads import stretches, sum_over
+from mapml.passes import first_where, total
 
 EMPTY = "drop such rows or fill the missing cells"
 DATES = "Convert dates and times to numbers, such as days since a start, or leave the column out."
@@ -79,12 +79,9 @@ def numbers(name: str, values: Array) -> Array:
         raise InputError(f"{name} holds {values.dtype} values; convert them to real numbers.")
     if not values.dtype.isnative:
         values = values.astype(values.dtype.newbyteorder("="))
-    if not is_finite(values):
-        rows = next(rows for rows in stretches(values) if not np.isfinite(values[rows]).all())
-        index = np.argwhere(~np.isfinite(values[rows]))[0]
-        index[0] += rows.start
-        value = "NaN" if np.isnan(values[tuple(index)]) else "an infinite value"
-        raise InputError(f"{name} has {value} at {place(index)}; {EMPTY}.")
+    if not is_finite(values) and (found := first_where(_is_not_finite, values)):
+        value = "NaN" if np.isnan(found[1]) else "an infinite value"
+        raise InputError(f"{name} has {value} at {place(found[0])}; {EMPTY}.")
     return values
 
 
@@ -93,9 +90,10 @@ def place(index: Any) -> str:
     return f"row {row}" + (f", column {rest[0] if len(rest) == 1 else tuple(rest)}" if rest else "")
 
 
-def is_finite(values: np.ndarray) -> bool:
-    values = values.T if values.flags.f_contiguous else values  # in the order of its memory
-    return values.dtype.kind != "f" or not sum_over(stretches(values), lambda rows: not np.isfinite(values[rows]).all())
+def is_finite(values: Array) -> bool:
+    if isinstance(values, np.ndarray) and values.flags.f_contiguous:
+        values = values.T  # in the order of its memory
+    return values.dtype.kind != "f" or not total(_has_no_number, values)
 
 
 def is_missing(cell: Any) -> bool:
@@ -108,6 +106,14 @@ def is_missing(cell: Any) -> bool:
 def looks_like_number(cell: Any) -> bool:
     """In any country's spelling, as money or as a percentage."""
     return bool(_NUMBER.fullmatch(str(cell)))
+
+
+def _is_not_finite(values: Array) -> Array:
+    return ~namespace(values).isfinite(values)
+
+
+def _has_no_number(values: Array) -> Array:
+    return 1 - namespace(values).isfinite(values).all()
 
 
 def _from_objects(name: str, values: np.ndarray) -> np.ndarray:

@@ -2,14 +2,13 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from mapml.arrays import Array, Tree, as_float, is_traced
 from mapml.data import frames
 from mapml.data.checks import array, check_lengths, numbers
 from mapml.data.sources import check_indexes, explained, is_frame
 from mapml.errors import InputError
 from mapml.model import Model, ReadyFunction, ReadyLikelihood
+from mapml.passes import first_where
 
 
 class Data(NamedTuple):
@@ -70,9 +69,12 @@ def _weights(weights: Any, rows: int) -> Array:
     weights = as_float(numbers("weights", array("weights", weights)))
     if weights.shape != (rows,):
         raise InputError(f"weights must have shape ({rows},), one for each row, not {weights.shape}.")
-    if not is_traced(weights):
-        if (negative := np.flatnonzero(weights < 0)).size:
-            raise InputError(f"weights is negative at row {negative[0]}; weights are counts of rows.")
-        if not weights.any():
-            raise InputError("weights are all zero, which leaves no rows.")
+    if negative := first_where(_is_negative, weights):
+        raise InputError(f"weights is negative at row {negative[0][0]}; weights are counts of rows.")
+    if not is_traced(weights) and not weights.sum():
+        raise InputError("weights are all zero, which leaves no rows.")
     return weights
+
+
+def _is_negative(weights: Array) -> Array:
+    return weights < 0

@@ -6,14 +6,14 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
-import jax.numpy as jnp
 import numpy as np
 
-from mapml.arrays import Array, Tree, as_array, is_traced, namespace, record, static
+from mapml.arrays import Array, Tree, as_array, is_distant, is_traced, namespace, record, static
 from mapml.data.checks import array, is_finite, looks_like_number, numbers
 from mapml.data.levels import FLAG, Levels, indicators
 from mapml.data.sources import Source, check_columns, explained, is_frame, is_series, kind_of, name_of
 from mapml.errors import InputError, listing
+from mapml.passes import derived
 from mapml.threads import sum_over
 
 Coding = int | Levels  # how a column enters a table: as so many numbers a row, or as indicators of these levels
@@ -99,6 +99,8 @@ class TableReader:
         """The chosen columns side by side; a view of `x` where possible."""
         if x is None:
             raise InputError("A ready function needs x, but it is None.")
+        if is_distant(x) and self.columns not in (None, tuple(name for name, _ in getattr(x, "coding", ()))):
+            return derived(_table_of, x, self)
         if is_frame(x):
             frame = self._frame(x)
             if not (table := frame.table_of(self.columns or frame.names)).shape[1]:
@@ -238,21 +240,32 @@ def _side_by_side(pieces: list[tuple[Array, Coding]]) -> Array:
     if len(pieces) == 1 and pieces[0][0].ndim == 2:
         return pieces[0][0]
 
-    def cells(values: Array, coding: Coding) -> Array:
-        return values if values.ndim == 2 else values[:, None] == np.arange(1, width_of(coding) + 1)
-
-    if is_traced([values for values, _ in pieces]):
-        return jnp.concatenate([cells(*piece) for piece in pieces], axis=1)
+    columns = [values for values, _ in pieces]
+    levels = [np.arange(1, width_of(coding) + 1) if values.ndim == 1 else None for values, coding in pieces]
+    if is_traced(columns) or is_distant(columns):
+        return derived(_joined, columns, levels)
     rows, width = len(pieces[0][0]), sum(width_of(coding) for _, coding in pieces)
     dtype = np.result_type(*{values.dtype if values.ndim == 2 else np.uint8 for values, _ in pieces})
     table, step = np.empty((rows, width), dtype), max(_CELLS_AT_ONCE // max(width, 1), 1024)
 
     def fill(run: slice) -> int:
-        table[run] = np.concatenate([cells(values[run], coding).T for values, coding in pieces]).T
+        table[run] = np.concatenate([_cells(a[run], own).T for a, own in zip(columns, levels, strict=True)]).T
         return 0
 
     sum_over([slice(first, first + step) for first in range(0, rows, step)], fill)
     return table
+
+
+def _table_of(x: Tree, reader: TableReader) -> Array:
+    return reader.table(x)
+
+
+def _cells(values: Array, levels: Array | None) -> Array:
+    return values if levels is None else values[:, None] == levels
+
+
+def _joined(columns: list[Array], levels: list[Array | None]) -> Array:
+    return namespace(columns).concatenate(list(map(_cells, columns, levels)), axis=1)
 
 
 def _apart(source: Source, packed: dict[Any, Coding]) -> tuple[dict[Any, Array], dict[Any, str]]:

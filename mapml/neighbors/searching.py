@@ -10,7 +10,7 @@ from scipy.spatial import KDTree
 
 from mapml import memory
 from mapml.arrays import is_traced, precision, to_host
-from mapml.data import array, check_count, numbers
+from mapml.data import array, check_count, matched_tables, numbers
 from mapml.devices import arrays_of, split_of
 from mapml.errors import InputError
 from mapml.neighbors import compiled
@@ -151,8 +151,7 @@ def _checked(train: Any, queries: Any, k: Any, metric: Any) -> tuple[np.ndarray,
     if not isinstance(metric, str) or metric not in ("l1", "l2"):
         raise InputError(f"metric must be 'l2' or 'l1', not {metric!r}.")
     check_count("k", k, 1)
-    if hasattr(train, "columns") and hasattr(queries, "columns") and list(train.columns) != list(queries.columns):
-        raise InputError(f"train has the columns {list(train.columns)}, but queries has {list(queries.columns)}.")
+    train, queries = matched_tables(train=train, queries=queries)
     train, queries = _table("train", train), _table("queries", queries)
     shapes = [tuple(size for size in table.shape[1:] if size > 1) for table in (train, queries)]
     # Pictures may meet flattened pictures, but not pictures with their axes in another order.

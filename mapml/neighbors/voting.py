@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from mapml.arrays import is_traced, namespace
-from mapml.data import array
+from mapml.data import array, check_indexes, matched_tables
 from mapml.errors import InputError
 from mapml.labels import distinct, is_one_hot, label_of
 from mapml.neighbors.searching import search
@@ -40,6 +40,8 @@ def classify(train: Any, labels: Any, queries: Any, k: int = 1, metric: str = "l
     >>> print(votes.labels, votes.classes, votes.probs)
     ['near'] ['far' 'near'] [[0.5 0.5]]
     """
+    check_indexes(train, labels, called="train and labels")
+    train, queries = matched_tables(train=train, queries=queries)
     classes, positions = _encoded(array("labels", labels))
     if len(positions) != (count := len(train if isinstance(train, jax.Array) else array("train", train))):
         raise InputError(f"train has {count} rows but labels has {len(positions)}.")

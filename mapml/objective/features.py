@@ -24,8 +24,8 @@ def features(terms: tuple[Any, ...], x: Tree) -> Array:
 def feature_table(terms: tuple[Any, ...], x: Tree, width: int, rowwise: bool) -> Array:
     """Of all the rows. `rowwise` is the user's word, without which a basis that may couple rows is not split."""
     first = terms[0]
-    if len(terms) == 1 and type(first) is Linear and not (first.standardize or first.columns or isinstance(x, dict)):
-        return first.features(x)  # a view
+    if len(terms) == 1 and type(first) is Linear and not first.standardize:
+        return first.table(x)  # a view, if it can be
     if not any(isinstance(term, Basis) for term in terms):
         return derived(_features, x, terms)
     if split := split_of(x):

@@ -143,7 +143,8 @@ def lay_out(columns: Block, block: int, centre: Array | None = None) -> Rows:
         if isinstance(column, Lazy):
             # In single precision JAX counts cells in 32 bits.
             is_countable = column.size < np.iinfo(jax.dtypes.canonicalize_dtype(int)).max
-            if not (in_place and is_countable and column.function is None and column.source.flags.c_contiguous):
+            is_plain = is_countable and column.function is None and column.source.flags.c_contiguous
+            if not (is_plain and (in_place or (count == block and jax.default_backend() == "cpu"))):
                 return Stream.of(column)
             column = column.source
         return Window.onto(column) if in_place and _is_large(column) else column

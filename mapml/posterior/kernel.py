@@ -20,7 +20,6 @@ MOST_DEPTH = 10
 # Longer steps make draws more antithetic, which flatters the means and slows the variances and tails.
 LONGEST_STEP = 0.95
 _SPAN = 3 * LONGEST_STEP  # of a whole trajectory while rotating: just under half a turn
-KEY_TYPE = "philox4x32"
 _HALVINGS = 60
 
 
@@ -126,7 +125,9 @@ def leg(objective: Objective, settings: Settings, chain: Chain, count: Array) ->
         value, gradient = potential(position)
         return chain._replace(position=position, value=value, gradient=gradient), tries + 1
 
-    key, size = jax.random.wrap_key_data(chain.seed, impl=KEY_TYPE), longest_leg(frame.dimensions)
+    # Philox compiles sooner, but XLA cannot partition it over devices.
+    key = jax.random.wrap_key_data(chain.seed, impl="threefry2x32" if objective.rows.split else "philox4x32")
+    size = longest_leg(frame.dimensions)
     rows = jnp.zeros((size, frame.dimensions), chain.position.dtype)
     chain, _ = jax.lax.while_loop(outside, enter, (chain, 0))
     empty = Transitions(rows, rows, jnp.zeros(size, bool), jnp.zeros(size, np.int32))
