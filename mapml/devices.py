@@ -66,6 +66,8 @@ class Split(NamedTuple):
 
     def place(self, rows: Array) -> "Shards":
         """`rows`, which every process has whole unless they are on devices already, shared out in this way."""
+        if len(rows) % self.shares:
+            raise InputError(f"x, y and weights differ in rows: {len(rows)} cannot be split {self.shares} ways.")
         with jax.enable_x64(rows.dtype.itemsize == 8 and self.mesh.devices.flat[0].platform != "tpu"):
             if isinstance(rows, jax.Array):
                 return Shards(jax.device_put(rows, self.sharding), self)

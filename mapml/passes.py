@@ -7,7 +7,7 @@ be a module's own function, since its identity selects a compiled program.
 import functools
 import math
 import mmap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -81,19 +81,19 @@ class Lazy(Distant):
 
 def left_in_place(*arguments: Any) -> tuple[Any, ...]:
     """The arguments, with the arrays that are on devices or on disk marked as `Distant`. A dict may hold them too."""
-    groups = [list(given.values()) if isinstance(given, Mapping) else [given] for given in arguments]
+    groups = [list(given.values()) if isinstance(given, dict) else [given] for given in arguments]
     values = [value for group in groups for value in group]
     split = devices.find_split(values)
-    if split is not None and len({np.shape(value)[:1] for value in values if value is not None}) > 1:
-        raise InputError(f"x, y and weights differ in rows: their shapes are {[np.shape(v) for v in values]}.")
+    if split is None and not any(map(_is_on_disk, values)):
+        return arguments
 
     def marked(value: Any) -> Any:
-        if split is not None and isinstance(value, jax.Array):
+        if split is not None and isinstance(value, jax.Array) and value.ndim:
             return split.place(value)
         is_large_file = _is_on_disk(value) and value.nbytes >= _STREAM_FROM_BYTES and value.dtype.kind in "biuf"
         return Lazy(as_array(value)) if is_large_file and not (split or under_trace()) else value
 
-    return tuple({k: marked(v) for k, v in a.items()} if isinstance(a, Mapping) else marked(a) for a in arguments)
+    return tuple({k: marked(v) for k, v in a.items()} if isinstance(a, dict) else marked(a) for a in arguments)
 
 
 def together(columns: T) -> T:
