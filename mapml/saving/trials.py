@@ -14,13 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from mapml.arrays import Array, Params, Tree, cast, precision, to_host
-from mapml.data import inputs
+from mapml.data import inputs, row_count
 from mapml.data.frames import has_levels, readers_in
 from mapml.densities import log_prior
 from mapml.model import ReadyLikelihood
 from mapml.objective.distributions import log_density
 from mapml.objective.matching import is_hierarchical
-from mapml.objective.parts import trace_parts
+from mapml.objective.parts import Parts, trace_parts
 from mapml.objective.tracing import Traced, convert
 from mapml.results.fit import Fit
 from mapml.results.form import Form, Result
@@ -68,13 +68,13 @@ def _of_prior(form: Form, params: Params) -> dict[str, list[Any]]:
 
 def _of_rows(form: Form, params: Params) -> dict[str, list[Any]]:
     """At the estimates, and at parameters near 1, where a peak fitted far from the made-up rows still shows."""
-    model, rows = form.model, len(_SIZES) if form.row_shapes else None
-    is_ready = None not in readers_in(model.function) and isinstance(model.likelihood, ReadyLikelihood)
-    if is_ready or form.row_shapes is None or sum(math.prod(shape) for _, shape in form.row_shapes) > _MOST_CELLS:
+    model = form.model
+    if form.row_shapes is None or sum(math.prod(shape) for _, shape in form.row_shapes) > _MOST_CELLS:
         return {}
-    specs = trace_parts(model, params, _made_up(form, lambda name: True), rows).x
-    x = _made_up(form, lambda name: specs is not None and (specs if name is None else specs[name]).dtype.kind != "f")
-    parts = trace_parts(model, params, x, rows)
+    try:
+        x, parts = _traced(form, params, len(_SIZES))
+    except (TypeError, ValueError):  # A single row broadcasts against any array of training rows that it captured.
+        x, parts = _traced(form, params, 1)
     if any(isinstance(part, Traced) and part.program.forward_only for part in (parts.function, parts.likelihood)):
         return {}  # On made-up numbers, a loop such as an ODE solver's may never end.
     x, fractions = x if parts.x is None else convert(x, parts.x), _fractions()
@@ -84,11 +84,25 @@ def _of_rows(form: Form, params: Params) -> dict[str, list[Any]]:
     return {"function": outputs, "likelihood": densities}
 
 
-def _made_up(form: Form, is_index: Callable[[Any], bool]) -> Tree:
+def _traced(form: Form, params: Params, count: int) -> tuple[Tree, Parts]:
+    """Made-up rows, with integers only where the user's code needs them, and the model traced on those."""
+    model, specs = form.model, None
+    if None in readers_in(model.function) or not isinstance(model.likelihood, ReadyLikelihood):
+        x = _made_up(form, count, lambda name: True)
+        specs = trace_parts(model, params, x, row_count(x)).x
+
+    def is_index(name: Any) -> bool:
+        return specs is not None and (specs if name is None else specs[name]).dtype.kind != "f"
+
+    x = _made_up(form, count, is_index)
+    return x, trace_parts(model, params, x, row_count(x))
+
+
+def _made_up(form: Form, count: int, is_index: Callable[[Any], bool]) -> Tree:
     """Rows from 0.5 to over 1,000. An index is 0 or 1, and a column of text runs through its levels."""
-    columns, fractions, count = {}, _fractions(), len(_SIZES)
+    columns, fractions = {}, _fractions()
     for name, shape in form.row_shapes or ():
-        spread, sizes = fractions((count, *shape)), _SIZES.reshape(-1, *[1] * len(shape))
+        spread, sizes = fractions((count, *shape)), _SIZES[:count].reshape(-1, *[1] * len(shape))
         columns[name] = (spread > 0.5).astype(int) if is_index(name) else sizes * (1 + 0.3 * spread)
     for reader in filter(None, readers_in(form.model.function)):
         codings = zip(reader.columns or (), reader.coding or (), strict=False)

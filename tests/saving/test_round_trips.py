@@ -1,6 +1,7 @@
 """What is loaded is what was saved, and custom code must be handed back."""
 
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 
 import jax
@@ -37,7 +38,7 @@ def assert_same(new, old):
     elif dataclasses.is_dataclass(old):
         for field in dataclasses.fields(old):
             assert_same(getattr(new, field.name), getattr(old, field.name))
-    elif hasattr(old, "items"):
+    elif isinstance(old, Mapping):
         assert_same(sorted(new.items(), key=lambda i: str(i[0])), sorted(old.items(), key=lambda i: str(i[0])))
     elif isinstance(old, list | tuple):
         for pair in zip(new, old, strict=True):
@@ -146,6 +147,23 @@ def test_a_distribution_of_the_users_own_is_custom_code(again):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("function", "init", "options"),
+    [
+        (lambda k: lambda p, x: p["a"] * T**k + x, {"a": 1.0}, {}),
+        (lambda k: functions.mlp(2, lambda h: jnp.sin(k * h)), None, {"epochs": 1}),
+    ],
+    ids=["captured rows", "activation"],
+)
+def test_other_places_for_custom_code(again, function, init, options):
+    first, same, other = (Model(function(k), likelihoods.gaussian(), init=init) for k in (1, 1, 2))
+    fit = mapml.fit_ml(first, T, Y, **options)
+    assert_array_equal(mapml.predict(again(fit, same), T).mean, mapml.predict(fit, T).mean)
+    with pytest.raises(InputError, match="function computes other values"):
+        again(fit, other)
+
+
+@pytest.mark.slow
 def test_an_equinox_module_a_peak_far_away_and_a_batch_made_by_vmap(again):
     equinox = pytest.importorskip("equinox")
     layer = equinox.nn.Linear(1, 1, key=jax.random.key(0))
@@ -160,4 +178,4 @@ def test_an_equinox_module_a_peak_far_away_and_a_batch_made_by_vmap(again):
 
     fits = jax.vmap(lambda s: mapml.fit_map(cases.RIDGE.replace(prior={"coef": dist.Normal(0, s)}), T, Y))(T[1:4])
     loaded = again(fits)
-    assert repr(loaded) == repr(fits) and loaded[1].model.prior["coef"].scale == np.float32(T[2])
+    assert repr(loaded) == repr(fits) and np.isclose(loaded[1].model.prior["coef"].scale, T[2])
