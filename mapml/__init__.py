@@ -5,6 +5,7 @@ from types import ModuleType
 
 from mapml import functions, likelihoods, metrics, neighbors, vision
 from mapml.densities import init_params, log_likelihood, log_posterior, log_prior, simulate
+from mapml.devices import shard_rows
 from mapml.errors import FitWarning, InputError
 from mapml.estimation.fitting import fit_map, fit_ml
 from mapml.model import Model
@@ -52,13 +53,15 @@ __all__ = [
     "predict",
     "sample_posterior",
     "save",
+    "shard_rows",
     "simulate",
     "tune_prior",
     "vision",
 ]
+_ON_DEMAND = ("interop", "plots")  # What these need is slow to import, so they wait until they are wanted.
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("interop", "plots"):  # What these need is slow to import, so they wait until they are wanted.
+    if name in _ON_DEMAND:
         return importlib.import_module(f"mapml.{name}")
     raise AttributeError(f"module 'mapml' has no attribute {name!r}")
