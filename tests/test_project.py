@@ -1,4 +1,4 @@
-"""The docs' code, the examples, and the direction of imports."""
+"""The manual, the examples, and the direction of imports."""
 
 import ast
 import re
@@ -12,7 +12,7 @@ from support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 LAYERS = [
-    *["errors", "metrics", "status", "arrays", "memory", "devices", "passes", "threads", "progress", "model", "frames"],
+    *["errors", "metrics", "status", "arrays", "threads", "memory", "devices", "passes", "progress", "model"],
     *["data", "labels", "results", "mixtures", "likelihoods", "networks", "groups", "functions", "objective"],
     *["solvers", "estimation", "densities", "prediction", "posterior", "neighbors", "selection", "vision", "plots"],
     *["saving", "interop"],
@@ -29,6 +29,12 @@ EXAMPLES = {
     "polynomial_degree": r"9 +\S+ +\S+e\+05 +\S+ +22\.",
     "recover_formula": r"c x\^a y\^b: predicts 225 at",
 }
+TESTED_ELSEWHERE = {
+    "test_image_examples.py": ["colouring", "digits", "domain_gap", "two_classes"],
+    "test_robots.py": ["avoid_obstacle", "motion_model", "symmetric_pose"],
+    "vision/test_calibration.py": ["calibrate_camera"],
+}
+SHARED_BY_EXAMPLES = {"common", "pictures"}
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +48,19 @@ def test_a_page_runs_and_its_links_lead_somewhere(page):
     text, names = page.read_text(), {}
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(compile(block, str(page), "exec"), names)
-    assert all((page.parent / target).exists() for target in re.findall(r"\]\(([\w./]+)", text))
+    assert all((page.parent / target).exists() for target in re.findall(r"\]\((?!https:)([\w./-]+)", text))
+
+
+def test_the_readme_links_every_page():
+    assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
+
+
+def test_every_example_is_run_by_a_test_and_shown_in_the_gallery():
+    scripts = {path.stem for path in (ROOT / "examples").glob("*.py")} - SHARED_BY_EXAMPLES
+    assert scripts == set(EXAMPLES).union(*TESTED_ELSEWHERE.values())
+    for file, names in TESTED_ELSEWHERE.items():
+        assert all(f'"{name}' in (ROOT / "tests" / file).read_text() for name in names)
+    assert all(f"(images/{name}." in (ROOT / "docs" / "examples.md").read_text() for name in scripts)
 
 
 @pytest.fixture
