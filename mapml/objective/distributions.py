@@ -1,11 +1,13 @@
 """NumPyro distributions, with their sharp edges covered."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
+from jax.scipy.special import gammaln, xlogy
 
 from mapml.arrays import Array, working_dtype
 from mapml.data import check_target_shape
@@ -36,10 +38,8 @@ def is_kinked(distribution: Any) -> bool:
 def log_density(distribution: Any, value: Array, check_support: bool = True) -> Array:
     """`log_prob`, and -inf outside the support, which NumPyro stops checking once under `jit`."""
     support = distribution.support
-    if _is_bernoulli(unwrapped(distribution)):
-        distribution = jax.tree.map(
-            lambda d: _Bernoulli(d.logits, validate_args=False), distribution, is_leaf=_is_bernoulli
-        )
+    if rewrite := _REWRITTEN.get(type(inner := unwrapped(distribution))):
+        distribution = jax.tree.map(rewrite, distribution, is_leaf=lambda node: node is inner)
     discrete = support is not None and support.is_discrete
     log_prob = distribution.log_prob(jnp.asarray(value).astype(int) if discrete else value)
     if support is None or support is dist.constraints.real or not check_support:
@@ -95,10 +95,6 @@ def typical_value(distribution: Any) -> Array:
     return value + np.zeros(distribution.shape(), working_dtype())
 
 
-def _is_bernoulli(node: Any) -> bool:
-    return type(node) is dist.BernoulliLogits
-
-
 class _Bernoulli(dist.BernoulliLogits):
     """NumPyro's gradient is off by a half at a logit of zero, where most fits start, and cancels in one tail."""
 
@@ -120,3 +116,42 @@ def _softplus(z: Array) -> Array:
 def _softplus_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     value, slope = _softplus_and_slope(*primals)
     return value, slope * tangents[0]
+
+
+class _StudentT(dist.StudentT):
+    """NumPyro's rounding makes false modes on the way to the Normal."""
+
+    def log_prob(self, value: Array) -> Array:
+        constant = _log_rising(self.df / 2, 0.5) - jnp.log(self.scale * (2 * np.pi) ** 0.5)
+        return constant - (self.df + 1) / 2 * jnp.log1p(((value - self.loc) / self.scale) ** 2 / self.df)
+
+
+class _NegativeBinomial(dist.GammaPoisson):
+    """Likewise on the way to the Poisson."""
+
+    def log_prob(self, value: Array) -> Array:
+        shape, count = self.concentration, 1.0 * value
+        constant = _log_rising(shape, count) - gammaln(count + 1)
+        return constant + xlogy(count, shape / self.rate) - (shape + count) * jnp.log1p(1 / self.rate)
+
+
+def _log_rising(base: Array, count: Array) -> Array:
+    """The log of `Gamma(base + count) / (Gamma(base) * base ** count)`, which vanishes as `base` grows."""
+
+    def beyond_stirling(z: Array) -> Array:
+        return (1 / 12 - (1 / z) ** 2 / 360) / z
+
+    is_large = base > (500 if working_dtype() == np.float64 else 10)
+    small, large = jnp.where(is_large, 1.0, base), jnp.where(is_large, base, 1.0)
+    series = (large + count - 0.5) * jnp.log1p(count / large) - count
+    series += beyond_stirling(large + count) - beyond_stirling(large)
+    return jnp.where(is_large, series, gammaln(small + count) - gammaln(small) - count * jnp.log(small))
+
+
+_REWRITTEN: dict[type, Callable[[Any], Any]] = {
+    dist.BernoulliLogits: lambda d: _Bernoulli(d.logits, validate_args=False),
+    dist.StudentT: lambda d: _StudentT(d.df, d.loc, d.scale, validate_args=False),
+} | dict.fromkeys(
+    (dist.GammaPoisson, dist.NegativeBinomial2, dist.NegativeBinomialProbs),
+    lambda d: _NegativeBinomial(d.concentration, d.rate, validate_args=False),
+)
