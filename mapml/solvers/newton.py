@@ -49,6 +49,7 @@ class NewtonState(NamedTuple):
     latest: tuple[Array, Array]  # the slope and curvature last measured, along the axes of that time
     gap: Array
     stuck: Array
+    stalled_at: Array  # the decrement when the radius last ran out
 
     @property
     def value(self) -> Array:
@@ -62,7 +63,9 @@ def initial_state(params: Array, geometry: Geometry, report: Tree) -> NewtonStat
         params, number(np.inf), np.zeros(size, number), forgotten(geometry), number(1), number(0), np.int32(0), report
     )
     trial = Trial(number(0), number(0), np.False_)
-    return NewtonState(point, number(0), trial, (point.slope, geometry.basis), number(np.inf), np.False_)
+    return NewtonState(
+        point, number(0), trial, (point.slope, geometry.basis), number(np.inf), np.False_, number(np.inf)
+    )
 
 
 def newton(reach: Array, size: Array) -> optax.GradientTransformationExtraArgs:
@@ -88,7 +91,8 @@ def newton(reach: Array, size: Array) -> optax.GradientTransformationExtraArgs:
         finite = jnp.isfinite(value + new.decrement + new.rounding) & jnp.isfinite(measured["curvature"]).all()
         gain = old.value - value
         # Close in, rounding hides the gain, and the decrement is the better judge.
-        haze = 1e-3 + 64 * epsilon() * jnp.abs(value) + 4 * old.rounding
+        noise = 64 * epsilon() * jnp.abs(value) + 4 * old.rounding
+        haze = 1e-3 + noise
         hazy = (state.trial.gain < haze) & (gain > -haze)
         closer = hazy & ((new.decrement < 0.5 * old.decrement) | _in_doubt(old))
         ratio = jnp.where(finite, jnp.where(closer, 1.0, gain / state.trial.gain), -1.0)
@@ -96,13 +100,18 @@ def newton(reach: Array, size: Array) -> optax.GradientTransformationExtraArgs:
         point = choose(accepted, new, old)
 
         radius = jnp.where(first, _first_radius(point, size), next_radius(state.radius, ratio, state.trial.length))
+        # A radius that stiff axes have shrunk can leave the gain along a long one below the value's rounding.
+        is_cramped = finite & ~accepted & (state.trial.gain < jnp.minimum(noise, 1e-3 * point.decrement))
+        reopen = is_cramped & state.trial.damped & (point.decrement < 0.5 * state.stalled_at)
+        radius = jnp.where(reopen, jnp.inf, radius)
         step, trial = _damped_step(point, radius, reach)
 
         futile = ~(trial.gain > jnp.maximum(epsilon() ** 1.25, 0.01 * point.rounding**2))
         stuck = ~accepted & (first | futile | (point.params + step == point.params).all())
         gap = jnp.where(point.decrement < point.rounding**2, 0.0, point.decrement)
         gap = jnp.where(_in_doubt(point) | jnp.isinf(point.value), jnp.inf, gap)
-        state = NewtonState(point, radius, trial, (gradient, measured["curvature"]), gap, stuck)
+        stalled_at = jnp.where(reopen, point.decrement, state.stalled_at)
+        state = NewtonState(point, radius, trial, (gradient, measured["curvature"]), gap, stuck, stalled_at)
         return (point.params - params) + step, state
 
     return optax.GradientTransformationExtraArgs(init, update)  # type: ignore[arg-type]
