@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import numpyro.distributions as dist
 
-from mapml.arrays import Array, Params, Tree, as_float, epsilon, namespace, record, static
+from mapml.arrays import Array, Params, Tree, as_float, epsilon, is_distant, namespace, record, static
 from mapml.data import check_count, fits_within, numbers
 from mapml.errors import InputError
 from mapml.model import ReadyLikelihood
+from mapml.passes import spread_sample, take
 
 MAX_COMPONENTS = 100
 MAX_CORRELATED = 32
@@ -155,7 +156,7 @@ class GaussianMixture(ReadyLikelihood):
                 f"y has {event_shape[0]} targets a row, but at most {MAX_CORRELATED} can be correlated within a "
                 "component. Pass gaussian_mixture(..., correlated=False)."
             )
-        table = as_table(as_float(numbers("y", y)))
+        table = as_table(as_float(_at_hand(numbers("y", y))))
         xp, table = namespace(table), table[:: max(len(table) // 20_000, 1)]
         centre = xp.median(table, axis=0)
         gaps = abs(table - centre)
@@ -165,6 +166,7 @@ class GaussianMixture(ReadyLikelihood):
 
     def baseline(self, y: Array, weights: Array | None) -> Array:
         """Components on clusters of the targets, so that no two start alike."""
+        y, weights = _at_hand((y, weights))
         table, xp = as_table(y), namespace(y, weights)
         counts = xp.ones(len(table)) if weights is None else xp.repeat(weights, len(table) // len(y))
         centre = xp.average(table, axis=0, weights=counts)
@@ -204,6 +206,11 @@ def _lower(entries: Array, size: int) -> Array:
     places = np.zeros((size, size), int)
     places[np.tril_indices(size, -1)] = np.arange(entries.shape[-1])
     return jnp.sinh(jnp.clip(entries, -_MOST_SHEAR, _MOST_SHEAR))[..., places] * np.tri(size, k=-1, dtype=entries.dtype)
+
+
+def _at_hand(columns: Tree) -> Tree:
+    """All the rows if they are on the host, else enough of them to start from."""
+    return take(columns, spread_sample(len(jax.tree.leaves(columns)[0]), 20_000)) if is_distant(columns) else columns
 
 
 def as_table(y: Array) -> Array:

@@ -12,7 +12,8 @@ from mapml.mixtures import GaussianMixture, as_table
 from mapml.networks import networks_in
 from mapml.objective.density import Objective
 from mapml.objective.problem import Problem
-from mapml.objective.rows import Block, spread_sample
+from mapml.objective.rows import Block
+from mapml.passes import spread_sample
 from mapml.status import Status
 
 _NEAR_THE_FLOOR = 4.0
@@ -90,7 +91,7 @@ def describe(problem: Problem, outcome: Outcome) -> str | None:
 
 
 def _commonest(y: Array) -> Array:
-    table = as_table(y)
+    table = as_table(y[spread_sample(len(y), 2048)])
     if is_traced(table):
         return np.full(table.shape[1], np.nan)
     tallies = (np.unique(column, return_counts=True) for column in table[spread_sample(len(table), 2048)].T)

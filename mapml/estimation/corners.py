@@ -33,7 +33,8 @@ def solve(search: Search, start: Array, tolerance: float | None) -> Outcome:
         exact = _proximal(search, outcome.vector, tolerance) if np.any(outcome.held) else outcome
         return exact if exact.status == Status.CONVERGED else outcome._replace(held=np.False_)
     outcome = _proximal(search, start, tolerance)
-    collapsed = outcome.status == Status.NO_OPTIMUM and (outcome.suspects & problem.is_noise).any()
+    sunk = problem.is_noise & (outcome.vector < problem.start + 1)
+    collapsed = outcome.status == Status.NO_OPTIMUM and (outcome.suspects & sunk).any()
     is_final = collapsed or outcome.status in (Status.CONVERGED, Status.MAX_STEPS) or not np.isfinite(outcome.value)
     if is_final or (is_large and problem.kinks.slots) or networks_in(problem.model):
         return outcome
@@ -51,7 +52,7 @@ def _proximal(search: Search, start: Array, tolerance: float | None) -> Outcome:
     with search.on(problem.softened()) as exact:
         outcome = proximal.solve(exact, start, tolerance)
         noise = problem.is_noise & problem.free & (problem.edges > 0)
-        if problem.kinks.slots and noise.any() and outcome.status == Status.CONVERGED:
+        if dense.noise_can_hide_signal(problem) and noise.any() and outcome.status == Status.CONVERGED:
             # A tight prior can hold the fit at a mode that calls the signal noise, so look again from below.
             is_tall, fall = problem.data.y.size > len(start), (problem.start - outcome.vector)[noise].max()
             if is_tall or fall < 0.35:

@@ -3,6 +3,7 @@
 They are written without branches on values, so that they also run under the caller's `jit` and `vmap`.
 """
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -18,6 +19,7 @@ from mapml.status import Status
 
 CERTIFIED = 5e-5  # nats per parameter: 0.01 standard deviations
 SAME_VALUE = 1e-3  # nats
+RISEN = 5.0  # how far the log of a positive parameter climbs before it may be heading for infinity
 _STABLE = 0.05  # the change in curvature that a mode tolerates within a few Newton steps of itself
 _RUNAWAY = 25.0  # how far the log of a distance to a bound falls before it counts as a collapse
 
@@ -52,8 +54,9 @@ def judge(
     )
     trusted = xp.where(arrived, _slope_along(point, axes * (~weak & ~saddle)), 0)
     outcome = accept(point._replace(slope=trusted), free, status)._replace(gap=point.decrement)
-    if may_hold(weak):  # Beside an axis that long, even a tiny slope can make the last step a leap.
-        has_leapt = ~(search.at(outcome.vector).value < point.value + SAME_VALUE) & weak.any() & ~collapsed
+    # Beside a weak axis even a tiny slope can make the last step a leap. It knows nothing of kinks either.
+    if may_hold(may_leap := (weak.any() | bool(problem.kinks.slots)) & ~collapsed):
+        has_leapt = ~(search.at(outcome.vector).value < point.value + SAME_VALUE) & may_leap
         outcome = outcome._replace(vector=xp.where(has_leapt, point.params, outcome.vector))
     suspects = falling | (collapsed & problem.is_noise)
     return outcome._replace(axes=axes, weak=weak | saddle, suspects=suspects, pinned=pinned)
@@ -82,7 +85,9 @@ def on_bounds(problem: Problem, point: Point) -> Array:
     """
     xp, step = namespace(point, problem.edges), point.newton_step
     settled = point.decrement < xp.clip(4 * point.rounding**2, epsilon() ** 0.6, 1e-4)
-    heading = xp.where((step < -0.2) & (problem.edges > 0), -1, (step > 0.2) & (problem.edges > 1))
+    # Steps are as long on the way back from the other end.
+    is_low = xp.where(problem.edges > 1, point.params < 0, point.params < problem.start + 2 * RISEN)
+    heading = xp.where((step < -0.2) & (problem.edges > 0) & is_low, -1, (step > 0.2) & (problem.edges > 1) & ~is_low)
     return heading * (settled & problem.free & ~has_collapsed(problem, point.report, point.rounding))
 
 
@@ -111,8 +116,7 @@ def signal_rank(problem: Problem, free: Array, weak: Array) -> Array:
 
 def spare_targets(problem: Problem, free: Array, weak: Array) -> Array:
     """Distinct targets beyond those that the parameters could interpolate."""
-    y, weights = problem.data.y, problem.data.weights
-    return (len(y) if weights is None else (weights > 0).sum()) * y[0].size - signal_rank(problem, free, weak)
+    return problem.rows_counted * math.prod(problem.data.y.shape[1:]) - signal_rank(problem, free, weak)
 
 
 def only_interpolates(problem: Problem, free: Array, weak: Array) -> Array:
@@ -146,8 +150,8 @@ def _test_curvature(
     if not may_hold(arrived):
         return axes, flat, xp.zeros_like(flat)
     beyond = 3 * point.newton_step * (point.decrement > 4 * point.rounding**2)
-    stride = xp.clip(1e4 * epsilon() * geometry.lengths, epsilon() ** 0.5, 0.01) * ~flat
-    nearby = point.params + free * beyond + axes @ stride
+    stride = xp.clip((1e4 if epsilon() < 1e-10 else 30) * epsilon() * geometry.lengths, epsilon() ** 0.5, 0.01) * ~flat
+    nearby = point.params + free * beyond + axes @ xp.where(point.slope > 0, -stride, stride)  # so as not to cancel
     slope, curvature = search.look(nearby, free, order, geometry)[1]
     # A Hessian's rounding can be steady and pass for curvature along a very long axis. The slope is not fooled.
     moved, suspect = geometry.root @ (nearby - point.params), geometry.lengths > epsilon() ** -0.35

@@ -16,12 +16,14 @@ from mapml.estimation.search import Outcome, Search
 from mapml.objective.corners import corners_at
 from mapml.objective.curvature import Order
 from mapml.objective.problem import Problem
-from mapml.solvers.geometry import identity, is_flat
+from mapml.objective.regions import Region
+from mapml.solvers.geometry import Geometry, identity, is_flat, sensitivities
 from mapml.solvers.newton import Point
 from mapml.status import Status
 
 _SHRINK = 0.1
 _STEPS_PER_STAGE = 150
+_MOST_ROUNDING = 0.1  # in a stage's own standard deviations
 _CENTRED = 1e-6  # the decrement at which a stage ends, in units of the width
 
 
@@ -42,9 +44,9 @@ class _Path(NamedTuple):
 
 
 def solve(search: Search, start: Array, tolerance: float | None) -> Outcome:
-    """The rounded problem tells whether there is a mode at all. `search.problem` must have no boxes."""
+    """The rounded problem tells whether there is a mode at all. `search.problem` must have no boxes but fences."""
     problem = search.problem
-    with search.on(problem.softened(noise=1.0, prior=1.0)) as rounded:
+    with search.on(problem.softened(noise=1.0, prior=1.0, barrier=problem.is_boxed)) as rounded:
         first = dense.solve(rounded, start, None)
     if problem.is_density and problem.kinks.slots:  # The rounded mode is the better guide for a sampler.
         return first._replace(value=search.beside(problem.softened()).at(first.vector).value)
@@ -64,6 +66,11 @@ def _follow(search: Search, first: Outcome) -> _Path:
     count = problem.kinks.noise * problem.data.y.size + sum(problem.space.slots[i].size for i in problem.kinks.slots)
     # Kinks rounded that widely cost nothing, so the difference is the total distance from them.
     typical = xp.clip(xp.nan_to_num((exact.value - blunt.value) / count), epsilon() ** 0.75, 1 / epsilon())
+    typical = cast(1) if problem.is_boxed else typical
+    # A heavy row counts towards `typical` that many times, and so does whatever it is short of its kink.
+    weights, unit = problem.data.weights, typical
+    if problem.kinks.noise and weights is not None:
+        unit = typical / xp.maximum(weights.sum() / len(weights), 1) ** 2
     origin = _Stage(exact._replace(geometry=first.geometry), first.vector, 0 * first.vector, typical / _SHRINK)
 
     def sharpen(path: _Path) -> _Path:
@@ -71,18 +78,23 @@ def _follow(search: Search, first: Outcome) -> _Path:
         inner = dataclasses.replace(search, problem=problem.softened(noise=width, prior=width, barrier=width))
         inner.steps, inner.history = path.steps, []
         guess = last.vector + (width - last.width) * last.rate
+        if problem.is_boxed:
+            guess = choose((np.clip(guess, *fences(problem)) == guess).all(), guess, last.vector)
         point = inner.newton(guess, problem.free, Order.EXACT, _CENTRED, last.point.geometry, most=_STEPS_PER_STAGE)
-        centred = (point.decrement < xp.maximum(1e-3, 4 * point.rounding**2)) & xp.isfinite(point.value)
+        centred = (point.decrement < xp.maximum(1e-3, 50 * point.rounding)) & xp.isfinite(point.value)
+        # An axis that turns flat this soon is no tie, but more than the precision can resolve.
+        centred &= ~is_flat(point.geometry).any() | first.weak.any() | (width < unit * epsilon() ** 0.25)
         vector = point.params + problem.free * point.newton_step * centred
         stage = _Stage(point, vector, (path.count > 0) * (last.vector - vector) / (last.width - width), width)
-        value = search.beside(problem.softened()).at(_end(stage)).value
+        value = search.beside(problem.softened()).at(_end(problem, stage)).value
         if not under_trace():
             search.history.append(np.full(inner.steps - path.steps, value))
         # Along a tie the objective is level, and later stages only add rounding to the position.
-        is_early = width > typical * epsilon() ** 0.4
+        is_early = (width > unit * epsilon() ** 0.4) & (point.decrement < xp.maximum(1e-3, 4 * point.rounding**2))
         better = centred & (is_early | (value < path.value - 32 * epsilon() * abs(path.value)))
         best, lowest = choose(better, (stage, value), (path.best, path.value))
-        done = ~centred | (point.rounding > epsilon() ** 0.25) | (width < 100 * epsilon() * typical) | inner.exhausted
+        is_lost = point.rounding > xp.where(width > unit * epsilon() ** 0.4, _MOST_ROUNDING, epsilon() ** 0.25)
+        done = ~centred | is_lost | (width < 100 * epsilon() * typical) | inner.exhausted
         return _Path(stage, best, lowest, inner.steps, path.count + 1, done)
 
     path = _Path(origin, origin, exact.value, search.steps, np.int32(0), np.False_)
@@ -91,23 +103,38 @@ def _follow(search: Search, first: Outcome) -> _Path:
     while not (under_trace() or path.done):
         path = sharpen(path)
     search.steps = path.steps
-    at_rounding = path.best.point.rounding > epsilon() ** 0.25 * _SHRINK
-    return path._replace(done=(path.best.width <= typical * epsilon() ** 0.3) | at_rounding)
+    at_rounding = path.best.point.rounding > _MOST_ROUNDING * _SHRINK**2
+    return path._replace(done=(path.best.width <= unit * epsilon() ** 0.3) | at_rounding)
 
 
-def _end(stage: _Stage) -> Array:
-    return cast(stage.vector - stage.width * stage.rate)
+def _end(problem: Problem, stage: _Stage) -> Array:
+    end = stage.vector - stage.width * stage.rate
+    return cast(np.clip(end, *fences(problem)) if problem.is_boxed else end)
+
+
+def fences(problem: Problem) -> tuple[Array, ...]:
+    lower, upper = zip(*((place if place.fenced else Region()).limits() for place in problem.regions), strict=True)
+    return tuple(
+        np.where(problem.free, problem.space.join(list(ends)), far) for ends, far in ((lower, -np.inf), (upper, np.inf))
+    )
 
 
 def _conclude(search: Search, path: _Path) -> Outcome:
     """Set on its corner whatever was heading there in proportion to the width, and judge the rest."""
     problem, best, xp = search.problem, path.best, namespace(path)
-    end, travel = _end(best), -best.width * best.rate
+    end, travel = _end(problem, best), -best.width * best.rate
     knot, slope = to_host(_corners(problem.softened().objective, end, problem.kinks.aligned))[:2]
     held = problem.free & (slope > 0) & (abs(end - knot) <= 0.9 * abs(best.vector - knot))
     # The log of the distance to a bound falls by 2.3 a stage, or by half that where the slope is zero there.
     pinned = xp.where((travel < -0.1) & (problem.edges > 0), -1, (travel > 0.1) & (problem.edges > 1))
     pinned = pinned * (problem.free & ~problem.is_noise & ~held)
+    for fence in fences(problem) if problem.is_boxed else ():
+        is_there = (end - fence) / (best.vector - fence) <= 0.9
+        held, knot = held | is_there, np.where(is_there, fence, knot)
+    if not under_trace() and held.any() and np.isfinite(axes := best.point.geometry.basis).all():
+        # The others make up for the rest of the way, which along a narrow valley is far from nothing.
+        sizes = np.linalg.norm(axes[held], axis=1)
+        end = end + problem.free * (axes @ np.linalg.lstsq(axes[held] / sizes[:, None], (knot - end)[held] / sizes)[0])
     vector = cast(xp.where(held, knot, end - pinned * np.log(epsilon())))
     rest = problem.holding(held | (pinned != 0))
     if problem.kinks.noise or problem.kinks.slots != problem.kinks.aligned:
@@ -130,12 +157,25 @@ def _conclude(search: Search, path: _Path) -> Outcome:
 _corners = jax.jit(corners_at, static_argnums=2)
 
 
+def _unbent(expected: Search, vector: Array, geometry: Geometry) -> Geometry:
+    """Less the curvature that the map to a bound makes of the prior's slope, which expected noise does not offset."""
+    problem, xp = expected.problem, namespace(vector, geometry)
+    slope, curvature = expected.look(vector, problem.free, Order.GAUSS_NEWTON, geometry)[1]
+    bend = xp.where(problem.edges > 1, -xp.tanh(vector / 2), problem.edges) * (problem.free & ~problem.is_noise)
+    extra = ~problem.free * sensitivities(geometry) ** 2 - bend * (slope @ geometry.root)
+    values, vectors = xp.linalg.eigh(xp.nan_to_num(curvature + geometry.basis.T * extra @ geometry.basis))
+    roots = abs(values) ** 0.5
+    return geometry._replace(basis=geometry.basis @ vectors / roots, root=roots[:, None] * vectors.T @ geometry.root)
+
+
 def _judge_on_kinks(search: Search, problem: Problem, vector: Array, best: _Stage) -> Outcome:
     """Noise on a kink has no curvature, so its expected curvature stands in. A prior's kink ties what is on it."""
-    expected = search.beside(problem.softened(prior=best.width, expected=1.0))
-    geometry = identity(len(vector))
+    tie = best.width * (problem.kinks.slots != problem.kinks.aligned)
+    expected, geometry = search.beside(problem.softened(prior=tie, expected=1.0)), identity(len(vector))
     for _ in range(3):  # Each look resolves half of the digits that the last one could not.
         geometry = expected.look(vector, problem.free, Order.GAUSS_NEWTON, geometry)[0].geometry
+    if problem.kinks.noise and problem.with_prior and may_hold((problem.edges > 0) & ~problem.is_noise):
+        geometry = choose(is_flat(geometry).any(), geometry, _unbent(expected, vector, geometry))
     point = search.beside(problem.softened()).at(vector)
     point = point._replace(geometry=geometry, slope=0 * point.slope)
     weak, collapsed = is_flat(point.geometry), diagnosis.has_collapsed(problem, point.report, 0.0)

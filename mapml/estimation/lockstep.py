@@ -19,7 +19,7 @@ from mapml.networks import networks_in
 from mapml.objective.curvature import Order, Report, Request, measure
 from mapml.objective.density import Objective
 from mapml.objective.problem import Problem, resolution_of
-from mapml.objective.rows import take
+from mapml.passes import take
 from mapml.solvers import loop
 from mapml.solvers.matrices import Dense
 from mapml.solvers.plain_newton import examine, initial_state, plain_newton

@@ -4,17 +4,20 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 
-from mapml.arrays import Array, cast
-from mapml.data import place
+from mapml.arrays import Array, Params, cast, is_distant
+from mapml.data import Data, place
 from mapml.errors import InputError, listing
 from mapml.estimation import diagnosis
 from mapml.estimation.search import Outcome
+from mapml.model import Model
 from mapml.objective.distributions import log_density, unwrapped
 from mapml.objective.naming import coordinate_names, entry_names
 from mapml.objective.parts import examine
 from mapml.objective.problem import Problem
 from mapml.objective.tracing import convert
+from mapml.passes import at_hand, take
 from mapml.status import Status
+from mapml.threads import stretches
 
 
 def describe(
@@ -48,7 +51,7 @@ def describe(
             "are unknown. Use more rows, fewer parameters, or a prior."
         ), True
     if status == Status.NOT_IDENTIFIED:
-        return _not_identified(problem, outcome, undetermined or suspects), True
+        return _not_identified(problem, outcome, undetermined or suspects or ["the parameters"]), True
     if status == Status.NO_OPTIMUM:
         return _no_optimum(problem, outcome, undetermined, suspects), True
     return _unfinished(problem, outcome, steps, own_optimizer), True
@@ -56,17 +59,34 @@ def describe(
 
 def bad_start(problem: Problem) -> InputError:
     """Why the density, or its derivatives, are not finite at the start."""
-    model, data, params = problem.model, problem.data, jax.tree.map(jax.numpy.asarray, problem.params)
+    params = jax.tree.map(jax.numpy.asarray, problem.params)
     for slot, prior, value in zip(problem.space.slots, problem.priors, jax.tree.leaves(params), strict=True):
         if problem.with_prior and prior is not None and not np.isfinite(log_density(cast(prior), value)).all():
             return InputError(f"The prior on {slot.label!r} has no finite density at its start, {value}.")
+    at_start = "at the start (" + listing(f"{name}={value}" for name, value in problem.params.items())[:200] + ")"
+    data = problem.data
+    in_runs = is_distant(data) and problem.parts.is_rowwise()
+    for run in stretches(max(jax.tree.leaves(data), key=lambda column: column.size)) if in_runs else [slice(0, None)]:
+        if error := _bad_rows(
+            problem.model, params, take(data, run) if in_runs else at_hand(data), run.start, at_start
+        ):
+            return error
+    return InputError(
+        f"The derivatives of the density are not finite {at_start}. Set another start in init, away from "
+        "any point where the function has an infinite slope."
+    )
+
+
+def _bad_rows(model: Model, params: Params, data: Data, first_row: int, at_start: str) -> InputError | None:
+    def at(index: Array) -> str:
+        return place([first_row + index[0], *index[1:]])
+
     parts = examine(model, params, data, len(data.y))
     x = data.x if parts.x is None else convert(data.x, parts.x)
     outputs = (parts.function or model.function)(params, x)
-    at_start = "at the start (" + listing(f"{name}={value}" for name, value in problem.params.items())[:200] + ")"
     for leaf in jax.tree.leaves(outputs):
         if not np.isfinite(leaf).all():
-            where = f", at {place(np.argwhere(~np.isfinite(leaf))[0])}" if np.ndim(leaf) else ""
+            where = f", at {at(np.argwhere(~np.isfinite(leaf))[0])}" if np.ndim(leaf) else ""
             return InputError(f"The function is NaN or infinite {at_start}{where}. Set another start in init.")
     distribution = parts.likelihood(params, outputs, x)
     inner = unwrapped(distribution)
@@ -80,17 +100,14 @@ def bad_start(problem: Problem) -> InputError:
     if distribution.support is not None and not (inside := np.atleast_1d(distribution.support(data.y))).all():
         index = np.argwhere(~inside)[0]
         return InputError(
-            f"y has {data.y[tuple(index)]} at {place(index)}, which is outside the support of the "
+            f"y has {data.y[tuple(index)]} at {at(index)}, which is outside the support of the "
             f"{type(inner).__name__} likelihood {at_start}."
         )
     if not (finite := np.isfinite(np.atleast_1d(log_density(distribution, data.y)))).all():
         return InputError(
-            f"y has no finite density at {place(np.argwhere(~finite)[0])} {at_start}. Set another start in init."
+            f"y has no finite density at {at(np.argwhere(~finite)[0])} {at_start}. Set another start in init."
         )
-    return InputError(
-        f"The derivatives of the density are not finite {at_start}. Set another start in init, away from "
-        "any point where the function has an infinite slope."
-    )
+    return None
 
 
 def _not_identified(problem: Problem, outcome: Outcome, names: list[str]) -> str:

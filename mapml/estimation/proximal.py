@@ -155,7 +155,7 @@ def _working_set(problem: Problem, point: _Point) -> tuple[np.ndarray, bool]:
             f"has {inside.sum():,}. Tighten the Laplace prior, start from zeros, or use a Normal prior."
         )
     eagerness = np.maximum(*pull(point.vector, point.gradient, point.corners)) / np.where(slope > 0, slope, 1)
-    eager = np.flatnonzero(~inside & (eagerness > -1e-7 * (slope > 0)))
+    eager = np.flatnonzero(~inside & (eagerness > -1e-6 * (slope > 0)))
     room = max(64, int(inside.sum()))
     inside[eager[np.argsort(-eagerness[eager])[:room]]] = True
     inside[np.argmax(problem.free)] |= not inside.any()
@@ -208,13 +208,16 @@ def _has_noise_prior(problem: Problem) -> bool:
 def _verdict(search: Search, point: _Point, step: _Step, arrived: bool, is_sharp: bool) -> Outcome:
     problem, size = search.problem, len(point.vector)
     pivots = np.ones(size)
-    # Softmax ignores a shift across classes, which a lasso can leave open. That is no fault.
-    pivots[step.chosen] = step.solver.pivots(ties=not isinstance(problem.model.likelihood, Categorical))
+    # Softmax ignores a shift across classes, which a box or a lasso on an even number can leave open. That is no fault.
+    likelihood = problem.model.likelihood
+    may_shift = isinstance(likelihood, Categorical) and (problem.is_boxed or len(likelihood.classes or ()) % 2 == 0)
+    pivots[step.chosen] = step.solver.pivots(ties=not may_shift)
     flat, move = pivots < (WELL_CONDITIONED if size <= DENSE_UP_TO else 100 * RIDGE), abs(step.target - point.vector)
     collapsed = bool(diagnosis.has_collapsed(problem, point.report, 0.0))
     falling = diagnosis.falls_to_bound(problem, point.vector) | (problem.is_noise & _is_saturated(problem, point))
     held = on_corner(step.target if arrived else point.vector, point.corners) & problem.free
-    runaway = (move > 0.1 * move.max()) & (problem.edges == 0) & (arrived and not is_sharp and not collapsed)
+    has_no_end = (problem.edges == 0) | ((problem.edges == 1) & (step.target > point.vector))
+    runaway = (move > 0.1 * move.max()) & has_no_end & (arrived and not is_sharp and not collapsed)
     status = diagnosis.first_that_holds(
         (collapsed and diagnosis.is_degenerate(problem, point.report, problem.free & ~held), Status.NO_OPTIMUM),
         (collapsed, Status.EXACT_FIT),

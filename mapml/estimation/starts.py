@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mapml.arrays import Array, as_key, cast, choose, host_random, namespace, to_host, under_trace
-from mapml.estimation import components, dense, diagnosis
+from mapml.estimation import components, dense, diagnosis, false_modes, fences
 from mapml.estimation.search import Outcome, Search
 from mapml.likelihoods import Gaussian
 from mapml.objective.curvature import Order
@@ -20,7 +20,7 @@ from mapml.status import Status
 
 _DRAWS_PER_START = 40
 _NUDGE = 0.02
-_SCOUTING_STEPS = 150
+_SCOUTING_STEPS, _CRAWLING_STEPS = 150, 300
 _SCOUTING_WORK = 5e7  # rows times parameters squared, over all scouts: a few seconds
 _FEWEST_SCOUTS, _MOST_SCOUTS = 4, 16
 _HOPS = (1.0, 0.5, 2.0, 0.25)
@@ -36,15 +36,13 @@ def best_attempt(
     problem: Problem, attempt: Callable[[Array], Attempt], restarts: int, key: object, nudge: bool
 ) -> tuple[Attempt, Array]:
     """The best of the attempts, and how many of the starts reached its value. `nudge` allows further Newton runs."""
-    nudge = nudge and not under_trace()
-    if components.is_mixture(problem):
-        attempt = functools.partial(_of_mixture, problem, attempt)
-        if not restarts:
-            first = attempt(problem.start if nudge else apart(problem, problem.start))
-            return _regrouped(problem, attempt, first, key) if nudge else first, 1
+    nudge, attempt = nudge and not under_trace(), functools.partial(_checked, problem, attempt)
+    if components.is_mixture(problem) and not restarts:
+        first = attempt(problem.start if nudge else apart(problem, problem.start))
+        return _regrouped(problem, attempt, first, key) if nudge else first, 1
     if not restarts:
         first = attempt(problem.start)
-        return _nudged(problem, attempt, first) if nudge and not problem.is_linear else first, 1
+        return _fenced(problem, _nudged(problem, attempt, first) if nudge else first), 1
     starts = to_host(jnp.vstack([problem.start, spread(problem, restarts, as_key(key))]))
     if under_trace():
         stacked = jax.lax.map(attempt, starts)
@@ -100,18 +98,31 @@ def _nudged(problem: Problem, attempt: Callable[[Array], Attempt], best: Attempt
     """Two equal components, or a product started at zero, stay so under any deterministic step."""
     if best.outcome.status == Status.STALLED and best.outcome.weak.any():
         best = _better(best, attempt(cast(best.outcome.vector + _NUDGE * _downhill(best.outcome))))
-    if best.outcome.status in (Status.NOT_IDENTIFIED, Status.STALLED) and np.isfinite(best.outcome.value):
+    is_open = best.outcome.status in (Status.NOT_IDENTIFIED, Status.STALLED) and np.isfinite(best.outcome.value)
+    if is_open and not problem.is_linear:
         best = _better(best, attempt(around_start(problem, _nudges(problem))))
     return best
+
+
+def _fenced(problem: Problem, best: Attempt) -> Attempt:
+    if under_trace() or best.outcome.status <= Status.EXACT_FIT or not np.isfinite(best.outcome.value):
+        return best
+    if not ((best.outcome.status == Status.STALLED or best.steps > _CRAWLING_STEPS) and fences.suits(problem)):
+        return best
+    outcome, search = fences.solve(problem)
+    rival = Attempt(
+        false_modes.checked(problem, outcome), search.steps, np.fmin.accumulate(np.concatenate(search.history))
+    )
+    return _better(best, rival) if rival.outcome.status == Status.CONVERGED else best
 
 
 def _nudges(problem: Problem) -> np.ndarray:
     return _NUDGE * np.random.default_rng(0).normal(size=len(problem.start))
 
 
-def _of_mixture(problem: Problem, attempt: Callable[[Array], Attempt], start: Array) -> Attempt:
+def _checked(problem: Problem, attempt: Callable[[Array], Attempt], start: Array) -> Attempt:
     found = attempt(start)
-    return found._replace(outcome=components.checked(problem, found.outcome))
+    return found._replace(outcome=components.checked(problem, false_modes.checked(problem, found.outcome)))
 
 
 def _regrouped(problem: Problem, attempt: Callable[[Array], Attempt], first: Attempt, key: object) -> Attempt:

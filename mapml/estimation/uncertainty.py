@@ -14,7 +14,8 @@ from mapml.objective.density import Objective
 from mapml.objective.distributions import is_kinked
 from mapml.objective.kinks import kink_of
 from mapml.objective.problem import Problem
-from mapml.objective.rows import concatenated, take
+from mapml.objective.rows import concatenated
+from mapml.passes import take
 from mapml.results.form import flatten
 from mapml.status import Status
 

@@ -19,6 +19,7 @@ class Region:
     joint: Any = None
     positive: bool = static(default=False)  # the bounds are (0, inf), the commonest and cheapest case
     boxed: bool = static(default=False)  # the coordinates are the values, and the solver keeps to the bounds
+    fenced: bool = static(default=False)  # boxed, with the Jacobian of a map for its barrier, which is NaN outside
 
     @property
     def everywhere(self) -> bool:
@@ -42,6 +43,9 @@ class Region:
             transform = biject_to(self.joint)
             value = transform(free)
             log_jacobian = jnp.sum(transform.log_abs_det_jacobian(free, value))
+        if self.fenced:
+            gaps = jnp.stack([value - self.limits()[0], self.limits()[1] - value])
+            return value, jnp.log(jnp.where(counted & (gaps != 0) & (gaps < np.inf), gaps, 1)).sum()
         if not self._squashes:
             return value, log_jacobian
         value, log_slopes = (jnp.exp(value), value) if self.positive else _squash(value, *self.limits())

@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mapml import devices
 from mapml.arrays import Array, Params, Tree, cast, namespace, precision, record, static, to_host
 from mapml.data import row_count
 from mapml.model import Model
 from mapml.objective.layout import widest_row
 from mapml.objective.parts import trace_parts
-from mapml.objective.rows import take
 from mapml.objective.tracing import Traced, convert
+from mapml.passes import take
 
 _CELLS_AT_ONCE = 1 << 19
 _TANGENTS_AT_ONCE = 8
@@ -34,9 +35,14 @@ class Linearised:
 
     def inputs(self, x: Tree, slopes: Array) -> tuple[Tree, Array]:
         with precision(jax.tree.leaves(self.mode)[0].dtype):
+            count = row_count(x)
+            parts = trace_parts(self.model, cast(self.mode), x, count)
+            if split := devices.split_of(x):
+                found = _features(
+                    parts.function, *cast((self.mode, self.tangents)), devices.arrays_of(convert(x, parts.x))
+                )
+                return jax.tree.map(lambda leaf: devices.Shards(leaf, split), found), slopes
             mode, tangents = jax.device_put(cast((self.mode, self.tangents)))
-            count = size = row_count(x)
-            parts = trace_parts(self.model, mode, x, size)
             if count is None or not self.is_rowwise:
                 return to_host(_features(parts.function, mode, tangents, convert(x, parts.x))), slopes
             if count > (most := max(1, _CELLS_AT_ONCE // widest_row(self.model, parts.function, parts.x))):

@@ -12,6 +12,7 @@ from scipy.linalg import lapack
 
 RIDGE = 1e-12  # makes a step along a flat direction merely long, so that it ends at a corner
 _SLACK = 1e-9  # of a kink's slope, by which the optimality conditions may be missed
+_TIE = 1e-8  # nats per standard deviation; a bound that is pressed less than this may as well not be
 _MOST_ROUNDS = 500
 
 
@@ -56,7 +57,7 @@ class ActiveSet:
             up, down = pull(self.point, self.gradient, corners)
             excess = np.maximum(up, down) - slack
             excess[self.active] = -np.inf
-            self._tight = np.flatnonzero(excess > -100 * slack)
+            self._tight = np.flatnonzero(excess > -1000 * slack - _TIE * self.bowl.scale * (corners.slope == 0))
             if not len(freed := self._tight[excess[self._tight] > 0]):
                 return True
             freed = freed[np.argsort(-excess[freed] / self.bowl.scale[freed])[: 8 + len(self.active) // 2]]

@@ -1,0 +1,60 @@
+"""Modes that pass every test of the objective, and are made of nothing but rounding."""
+
+import numpy as np
+import numpyro.distributions as dist
+
+from mapml.arrays import Array, choose, may_hold, namespace
+from mapml.estimation.diagnosis import RISEN, first_that_holds
+from mapml.estimation.search import Outcome
+from mapml.objective.distributions import unwrapped
+from mapml.objective.problem import Problem
+from mapml.status import Status
+
+_ROUNDINGS = 30  # a column that rounding alone sets apart gives about 0.3
+_UNCURVED = (type(None), dist.Uniform, dist.Laplace, dist.Exponential)  # priors
+_VAGUE = 100.0  # a standard error, in the log of a parameter
+
+
+def checked(problem: Problem, outcome: Outcome) -> Outcome:
+    if outcome.axes is None:
+        return outcome
+    redundant, endless = _redundant(problem, outcome.axes), _endless(problem, outcome)
+    if not may_hold(is_false := (outcome.status <= Status.NOT_IDENTIFIED) & (redundant | endless).any()):
+        return outcome
+    status = first_that_holds((endless.any(), Status.NO_OPTIMUM), (True, Status.NOT_IDENTIFIED))
+    return choose(is_false, outcome._replace(status=status, weak=outcome.weak | redundant | endless), outcome)
+
+
+def _redundant(problem: Problem, axes: Array) -> Array:
+    """Axes that only the last digits of the features hold: a column in kelvins, say, beside the same in Celsius.
+
+    Centring hides how coarse those digits are.
+    """
+    space, design, xp = problem.space, problem.space.design, namespace(axes, problem.centre)
+    if design is None or not design.shifted or problem.centre is None:
+        return np.False_
+    firsts = np.cumsum([0, *(slot.size for slot in space.slots)])
+
+    def of_slot(i: int) -> Array:
+        return axes[firsts[i] : firsts[i + 1]].reshape(*space.slots[i].free_shape or (), -1)
+
+    assert design.intercept is not None
+    level, found, end = xp.linalg.norm(of_slot(design.intercept), axis=-1), np.False_, 0
+    for i in design.coefs:
+        centre, end = problem.centre[end : end + space.slots[i].shape[0]], end + space.slots[i].shape[0]
+        prior, place = unwrapped(problem.priors[i]) if problem.with_prior else None, problem.regions[i]
+        if space.slots[i].size and isinstance(prior, _UNCURVED) and (place.everywhere or place.boxed):
+            blur = np.finfo(centre.dtype).eps * xp.tensordot(abs(centre), abs(of_slot(i)), 1)
+            limit = level[..., None] if level.shape == blur.shape[:-1] else level.mean()
+            found = found | (_ROUNDINGS * blur > limit).reshape(-1, axes.shape[1]).any(axis=0)
+    return found
+
+
+def _endless(problem: Problem, outcome: Outcome) -> Array:
+    """Axes of a likelihood's own parameter that has risen until it no longer matters, as a concentration may."""
+    risen = (problem.edges == 1) & (outcome.vector > problem.start + RISEN)
+    if not may_hold(risen):
+        return np.False_
+    own = problem.parts.likelihood_reads() - problem.parts.function_reads()
+    risen = risen & problem.space.join([slot.path[0] in own for slot in problem.space.slots])
+    return (risen[:, None] & (abs(outcome.axes) > _VAGUE)).any(axis=0)
