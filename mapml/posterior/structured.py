@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mapml import memory
 from mapml.arrays import Array, Params, cast, host_random, to_host, working_dtype
 from mapml.errors import InputError, listing
 from mapml.likelihoods import Classifier
@@ -20,8 +21,8 @@ from mapml.objective.layout import DENSE_UP_TO, widest_row
 from mapml.objective.naming import form_of
 from mapml.objective.problem import Problem, pose
 from mapml.objective.space import Space
-from mapml.posterior import fisher
-from mapml.posterior.fisher import MOST_SIDE, Group
+from mapml.posterior import fisher, hessian
+from mapml.posterior.fisher import MOST_SIDE, Basis, Group
 from mapml.posterior.frame import read_out, standard_normal
 from mapml.posterior.linearised import Linearised
 from mapml.progress import progress_bar
@@ -29,6 +30,7 @@ from mapml.results.form import Form
 
 TITLES = {"dense": "dense", "kronecker": "Kronecker", "last_layer": "last layer"}
 _NO_CURVATURE = 1e-5  # in units where a proper prior gives 1
+_MOST_MISFIT = 2.0  # in a standard deviation
 _FEWEST_TANGENTS, _MOST_FEATURES = 32, 1024
 _WORK_PER_ROW = 1 << 24  # multiplications that more tangents than the fewest may take
 
@@ -58,6 +60,8 @@ def curvature_for(problem: Problem, asked: str | None) -> str:
         )
     if asked == "dense" and size > MOST_SIDE:
         raise InputError(f'curvature="dense" takes up to {MOST_SIDE:,} parameters, not {size:,}. Use "kronecker".')
+    if asked == "dense":
+        memory.require(40 * size**2, f"A dense covariance of {size:,} parameters", 'Pass curvature="kronecker".')
     return asked
 
 
@@ -123,6 +127,31 @@ class Gaussian:
         )
         return space.structure.unflatten(leaves), dataclasses.replace(form_of(problem, None), affine=tangent)
 
+    def misfit(self) -> str | None:
+        """A message if the true curvature is far from this one along some direction."""
+        space, kept = self.problem.space, np.concatenate([p.ravel() < np.inf for p in self.precisions])
+
+        def whitened(position: Array) -> Array:
+            moves = self.moves(position[None])
+            direction = space.join([moves[i][0] if i in moves else 0 for i in range(len(space.slots))])
+            pieces = space.split(hessian.times(self.problem, self.vector, direction))
+            back = zip(self.groups, self.bases, self.precisions, strict=True)
+            found = np.concatenate([(b.coordinates(g.matrix(pieces)) * p**-0.5).ravel() for g, b, p in back])
+            return np.where(kept, found, position)
+
+        least, most = hessian.extremes(whitened, np.random.default_rng(0).normal(size=self.size))
+        if least > _MOST_MISFIT**-2 and most < _MOST_MISFIT**2:
+            return None
+        how = (
+            f"{most**0.5:.2g} times too wide"
+            if least * most > 1
+            else f"{max(least, 1e-8) ** -0.5:.2g} times too narrow"
+        )
+        return (
+            f"Kronecker factors do not suit this model: along some direction the Gaussian is at least {how}, so its "
+            "errors are wrong. Use sample_posterior, or functions.grouped if each row reads one group's parameters."
+        )
+
     def _directions(self) -> Array:
         """Positions whose outer products add up to the identity: exactly if they can be so many, else on average."""
         problem = self.problem
@@ -146,6 +175,35 @@ class Gaussian:
         bare = dataclasses.replace(problem.objective, rows=None, function=None, likelihood=None)  # type: ignore[arg-type]
         found = to_host(_prior_curvatures(bare, self.pieces))
         return [np.maximum(group.matrix(found), 0).astype(float) for group in self.groups]
+
+
+class Exact(Gaussian):
+    """With the whole Hessian, as `hessian.factored` gives it."""
+
+    def __init__(self, problem: Problem, vector: Array, factors: tuple[Array, Array, Array], key: Any) -> None:
+        slots, (units, axes, precision) = problem.space.slots, factors
+        self.problem, self.vector, self.pieces = problem, vector, problem.space.split(vector)
+        self.slots, self.size = [i for i, slot in enumerate(slots) if slot.size], len(vector)
+        self.groups, self.bases = (Group(tuple(self.slots), (self.size, 1)),), [Basis(units[:, None], axes, None)]
+        self.precisions, self._centred, self._random = [precision[:, None]], [False] * len(slots), host_random(key)
+
+
+def around(
+    problem: Problem, params: Params, curvature: str, key: Any, progress: bool | None, vouch: bool
+) -> tuple[Gaussian, str, str | None]:
+    """The Gaussian and its structure. With `vouch`, a better one if need be, or else a message that it is no good.
+
+    The blocks of a network or a ready linear function are known. Any other function may tie its parameters together
+    in ways that blocks ignore, so it gets its whole Hessian, or else the blocks are tested.
+    """
+    is_custom = vouch and not (problem.is_linear or networks_in(problem.model))
+    if is_custom and curvature == "kronecker" and problem.space.size <= MOST_SIDE:
+        vector = cast(np.where(problem.free, problem.space.encode(params, problem.regions), 0))
+        if factors := hessian.factored(problem, vector, progress):
+            return Exact(problem, vector, factors, key), "dense", None
+    gaussian = Gaussian(problem, params, curvature, key, progress)
+    is_diagonal = vouch and problem.is_linear and max(max(group.shape) for group in gaussian.groups) > MOST_SIDE
+    return gaussian, curvature, gaussian.misfit() if curvature == "kronecker" and (is_custom or is_diagonal) else None
 
 
 def _in_plain_coordinates(problem: Problem) -> Problem:
