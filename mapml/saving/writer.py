@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from mapml.errors import InputError
+from mapml.groups import Grouped
 from mapml.model import Model
 from mapml.results.fit import Fit
 from mapml.results.form import Result
@@ -48,7 +49,7 @@ class Writer:
             return {"kind": "bytes", "hex": value.hex()}
         if isinstance(value, Status):
             return {"kind": "status", "code": int(value)}
-        if value is PROJECTION:
+        if isinstance(value, Grouped) and value == PROJECTION:
             return {"kind": "unknown_camera"}
         if type(value) in KINDS:
             return self._record(value, place)
