@@ -14,7 +14,8 @@ _CELLS_TO_COPY_FREELY = 1 << 17
 
 def is_frame(x: Any) -> bool:
     """Whether it has columns by name. The type is asked, since a lazy frame would work out its schema."""
-    return isinstance(x, Mapping) or hasattr(type(x), "columns")
+    is_dict = isinstance(x, Mapping) and not hasattr(type(x), "toarray")  # One kind of sparse matrix is a dict.
+    return is_dict or hasattr(type(x), "columns")
 
 
 def is_series(x: Any) -> bool:

@@ -8,6 +8,9 @@ import numpy as np
 
 from mapml.arrays import Array
 from mapml.data import Frame
+from mapml.functions import Term
+from mapml.model import Model, ReadyFunction
+from mapml.networks import Perceptron
 from mapml.objective.design import Affine
 from mapml.objective.parts import linear_terms
 from mapml.objective.problem import Problem
@@ -38,15 +41,23 @@ def coordinate_names(problem: Problem, chosen: Array) -> list[str]:
     return names
 
 
-def _names(problem: Problem, slot: Slot) -> tuple[str, ...]:
-    axes: list[Any] = [range(size) for size in slot.shape]
-    terms = linear_terms(problem.model) or {}
-    if slot.path in terms and slot.shape[0]:
-        axes[0] = tuple(terms[slot.path].feature_names(slot.shape[0]) or axes[0])
-    classes = getattr(problem.model.likelihood, "classes", None)
-    if terms and classes and len(slot.shape) == 1 + (slot.path in terms):
+def axis_names(model: Model, path: tuple[Any, ...], shape: tuple[int, ...]) -> tuple[Any, ...]:
+    """Along each axis of one array among the parameters: features, classes, or else positions."""
+    axes: list[Any] = [range(size) for size in shape]
+    parts = model.function.ready_parts() if isinstance(model.function, ReadyFunction) else {}
+    terms = {(*above, "coef"): part for above, part in parts.items() if isinstance(part, Term)}
+    if path in terms and shape[0]:
+        axes[0] = tuple(terms[path].feature_names(shape[0]) or axes[0])
+    elif path[-2:] == ("kernels", 0) and isinstance(network := parts.get(path[:-2]), Perceptron):
+        axes[0] = tuple(network.table_names() or axes[0])
+    classes = getattr(model.likelihood, "classes", None)
+    if linear_terms(model) and classes and len(shape) == 1 + (path in terms):
         axes[-1] = tuple(map(str, classes))
-    return _indexed(slot.label, tuple(axes))
+    return tuple(axes)
+
+
+def _names(problem: Problem, slot: Slot) -> tuple[str, ...]:
+    return _indexed(slot.label, axis_names(problem.model, slot.path, slot.shape))
 
 
 @functools.lru_cache(maxsize=64)

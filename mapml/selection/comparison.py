@@ -22,7 +22,7 @@ from mapml.results.form import flatten
 from mapml.results.tables import Table, Tabular, number
 
 TITLES = {"ml": "ML", "map": "MAP", "laplace": "Laplace", "nuts": "NUTS"}
-_ESTIMATORS: dict[str, Callable[..., Any]] = {
+ESTIMATORS: dict[str, Callable[..., Any]] = {
     "ml": fit_ml,
     "map": fit_map,
     "laplace": fit_laplace,
@@ -91,7 +91,7 @@ def compare(
     if test is not None:
         _check_test(model, x, y, test)
     results, messages, seconds, refusals = {}, {}, {}, []
-    for name, estimator in _ESTIMATORS.items():
+    for name, estimator in ESTIMATORS.items():
         started = time.perf_counter()
         try:
             with warnings.catch_warnings(action="ignore", category=FitWarning):
@@ -101,7 +101,7 @@ def compare(
             results[name], messages[name] = None, str(error)
             refusals.append(error)
         seconds[name] = time.perf_counter() - started
-    if len(refusals) == len(_ESTIMATORS):
+    if len(refusals) == len(ESTIMATORS):
         raise refusals[0]
     scores = {name: score(result, *test) for name, result in results.items() if test and result is not None}
     return Comparison(results, messages, scores, seconds)

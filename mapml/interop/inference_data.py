@@ -1,0 +1,92 @@
+"""A posterior as ArviZ holds one."""
+
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from mapml.arrays import Array, cast, precision
+from mapml.data import prepare
+from mapml.errors import InputError
+from mapml.objective.distributions import row_log_densities
+from mapml.objective.naming import axis_names
+from mapml.prediction import predict
+from mapml.results.posterior import Posterior
+
+MAX_POINTWISE = 250_000_000  # draws times rows
+_CELLS_AT_ONCE = 1 << 18
+
+
+def to_arviz(posterior: Posterior, x: Any = None, y: Any = None, *, weights: Any = None) -> Any:
+    """An `InferenceData` under ArviZ 0.23, and a `DataTree` under ArviZ 1.
+
+    A posterior does not keep its data. Given the same `x`, `y` and `weights` as it was, the result has the log
+    likelihood of each row under each draw, which `arviz.loo` needs. A row of weight 2 appears twice.
+    """
+    if not isinstance(posterior, Posterior):
+        raise InputError(
+            f"to_arviz takes a Posterior, not {type(posterior).__name__}. Use sample_posterior or fit_laplace."
+        )
+    if y is None and not (x is None and weights is None):
+        raise InputError("The log likelihood needs y as well: to_arviz(posterior, x, y).")
+    try:
+        import arviz
+    except ImportError as error:
+        raise ImportError("to_arviz needs ArviZ: pip install arviz") from error
+
+    groups: dict[str, Any] = {"posterior": {}}
+    dims: dict[str, list[str]] = {}
+    coords: dict[str, Any] = {}
+    for keys, draws in jax.tree.flatten_with_path(posterior.draws)[0]:
+        path = tuple(getattr(key, "key", getattr(key, "idx", getattr(key, "name", None))) for key in keys)
+        if path[0] in posterior.model.fixed and (draws == draws[0, 0]).all():
+            continue  # ArviZ's diagnostics divide by the spread.
+        groups["posterior"][label := ".".join(map(str, path))] = draws
+        dims[label] = [f"{label}_dim_{axis}" for axis in range(draws.ndim - 2)]
+        coords |= zip(dims[label], map(list, axis_names(posterior.model, path, draws.shape[2:])), strict=True)
+    if stats := getattr(posterior, "sample_stats", None):
+        groups["sample_stats"] = dict(stats)
+    if y is not None:
+        name = "y_observed" if "y" in dims else "y"
+        pointwise, observed = _pointwise(posterior, x, y, weights)
+        groups |= {"log_likelihood": {name: pointwise}, "observed_data": {name: observed}}
+        dims[name] = ["row"]
+    if arviz.__version__.startswith("0."):
+        converted = arviz.from_dict(**groups, dims=dims, coords=coords)
+    else:
+        converted = arviz.from_dict(groups, dims=dims, coords=coords)
+    converted.posterior.attrs.update(inference_library="mapml", method=posterior.method, message=posterior.message)
+    return converted
+
+
+def _pointwise(posterior: Posterior, x: Any, y: Any, weights: Any) -> tuple[Array, Array]:
+    """The log likelihood by chain, draw and row, and the encoded targets of those rows."""
+    chains, draws = jax.tree.leaves(posterior.draws)[0].shape[:2]
+    with precision():
+        x, y, weights = prepare(posterior.model, x, y, weights)[1]
+        if weights is not None and (weights % 1).any():
+            raise InputError("Leaving out one row at a time needs weights that are whole numbers.")
+        if (cells := chains * draws * (len(y) if weights is None else max(len(y), weights.sum()))) > MAX_POINTWISE:
+            raise InputError(
+                f"The log likelihood would have {cells:,.0f} entries, draws times rows; the limit is "
+                f"{MAX_POINTWISE:,}. Pass a sample of the rows, or take fewer draws."
+            )
+        if y.shape[1:] != posterior.form.target_shape:
+            raise InputError(f"y has rows of shape {y.shape[1:]}, not {posterior.form.target_shape} as in fitting.")
+        mixture = predict(posterior, x).mixture
+        size = min(max(_CELLS_AT_ONCE // y.size, 1), chains * draws)
+        table = np.empty((math.ceil(chains * draws / size), size, len(y)))
+        mixture, targets = jax.device_put((mixture, cast(y)))
+        for index, block in enumerate(table):
+            found = _by_draw(mixture, targets, (index * size + np.arange(size)) % (chains * draws))
+            if found.shape != block.shape:
+                raise InputError("This likelihood treats all rows as one joint event, so no row can be left out.")
+            block[:] = found
+    rows = slice(None) if weights is None else np.repeat(np.arange(len(y)), weights.astype(int))
+    return table.reshape(-1, len(y))[: chains * draws].reshape(chains, draws, -1)[:, :, rows], y[rows]
+
+
+@jax.jit
+def _by_draw(mixture: Any, y: Array, draws: Array) -> Array:
+    return jax.vmap(lambda draw: row_log_densities(mixture.component(draw), y))(draws)
