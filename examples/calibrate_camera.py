@@ -16,6 +16,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("csv", nargs="?", type=Path, help="corners, with the columns view, X, Y, Z, u, v")
 parser.add_argument("--size", nargs=2, type=int, default=(640, 480), help="the image's width and height")
 parser.add_argument("--output", type=Path, default=Path("output"), help="folder for the picture")
+parser.add_argument("--quick", action="store_true", help=common.ALWAYS_QUICK)
 options = parser.parse_args()
 width, height = options.size
 
