@@ -48,7 +48,7 @@ class _Estimator(BaseEstimator):
         return predict(self.result_, X if is_frame(X) else self._named(self._table(X, reset=False, dtype=None)), noise)
 
     def log_density(self, X: Any, y: Any) -> float:
-        """The mean over rows, in nats. To search by it, pass `scoring=type(estimator).log_density`."""
+        """The mean over rows, in nats. To search by it outside a pipeline, pass `scoring=Regressor.log_density`."""
         check_indexes(X, y)
         return float(self.predict_distribution(X).log_prob(self._encoded(y)).mean())
 

@@ -1,6 +1,7 @@
 """A posterior as ArviZ holds one."""
 
 import math
+import warnings
 from typing import Any
 
 import jax
@@ -31,7 +32,8 @@ def to_arviz(posterior: Posterior, x: Any = None, y: Any = None, *, weights: Any
     if y is None and not (x is None and weights is None):
         raise InputError("The log likelihood needs y as well: to_arviz(posterior, x, y).")
     try:
-        import arviz
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # ArviZ 0.23 announces 1.x daily.
+            import arviz
     except ImportError as error:
         raise ImportError("to_arviz needs ArviZ: pip install arviz") from error
 
@@ -45,8 +47,8 @@ def to_arviz(posterior: Posterior, x: Any = None, y: Any = None, *, weights: Any
         groups["posterior"][label := ".".join(map(str, path))] = draws
         dims[label] = [f"{label}_dim_{axis}" for axis in range(draws.ndim - 2)]
         coords |= zip(dims[label], map(list, axis_names(posterior.model, path, draws.shape[2:])), strict=True)
-    if stats := getattr(posterior, "sample_stats", None):
-        groups["sample_stats"] = dict(stats)
+    if posterior.sample_stats:
+        groups["sample_stats"] = dict(posterior.sample_stats)
     if y is not None:
         name = "y_observed" if "y" in dims else "y"
         pointwise, observed = _pointwise(posterior, x, y, weights)
