@@ -48,7 +48,7 @@ def simulated(frame, rows, columns, levels_as, is_binary, random):
     return Rows(x, coded), (y > 0) * 1.0 if is_binary else y
 
 
-def peers(is_binary, levels_as, rows):
+def peers(frame, is_binary, levels_as, rows):
     """By name, a maker of each."""
 
     def scikit_learn():
@@ -60,7 +60,13 @@ def peers(is_binary, levels_as, rows):
         family = "binomial" if is_binary else "normal"
         return GeneralizedLinearRegressor(family=family, alpha=1 / rows, l1_ratio=0, drop_first=True)
 
-    return {"scikit-learn": scikit_learn} | ({} if levels_as == "text" else {"glum": glum})  # glum ignores text
+    # glum ignores text, and fails on the categories of Polars 2.
+    has_glum = levels_as is None or (levels_as == "categories" and frame is pd.DataFrame)
+    return {"scikit-learn": scikit_learn} | ({"glum": glum} if has_glum else {})
+
+
+def title(call, way, levels_as, rows, columns):
+    return f"way in: {call}, {way}{f' with {levels_as}' * bool(levels_as)}, {rows:,} x {columns}"
 
 
 def fitting(way, frame, rows, columns, levels_as=None, is_binary=False):
@@ -81,9 +87,11 @@ def fitting(way, frame, rows, columns, levels_as=None, is_binary=False):
         f = x.coded @ coef + intercept
         return np.sum(np.logaddexp(0, f) - y * f if is_binary else (y - f) ** 2 / 2) + coef @ coef / 2
 
-    theirs = {n: lambda x, y, make=m: make().fit(x.given, y) for n, m in peers(is_binary, levels_as, rows).items()}
+    theirs = {
+        n: lambda x, y, make=m: make().fit(x.given, y) for n, m in peers(frame, is_binary, levels_as, rows).items()
+    }
     data = functools.partial(simulated, frame, rows, columns, levels_as, is_binary)
-    name = f"way in: {'logistic' if is_binary else 'ridge'}, {way}{f' with {levels_as}' * bool(levels_as)}, {rows:,} x {columns}"
+    name = title("logistic" if is_binary else "ridge", way, levels_as, rows, columns)
     return Workload(name, data, {"mapml": ours, **theirs}, objective, 5e-5 * (columns + 1))
 
 
@@ -93,15 +101,17 @@ def predicting(way, frame, rows, columns, levels_as=None):
     def data(random):
         x, y = simulated(frame, rows, columns, levels_as, False, random)
         fitted["mapml"] = interop.Regressor(RIDGE).fit(x.given, y)
-        fitted.update({name: make().fit(x.given, y) for name, make in peers(False, levels_as, rows).items()})
+        fitted.update({name: make().fit(x.given, y) for name, make in peers(frame, False, levels_as, rows).items()})
         return x, y
 
     def ours(x, y):
         wrapper = fitted["mapml"]
         return wrapper.predict(x.given) if frame is None else mapml.predict(wrapper.result_, x.given).mean
 
-    theirs = {name: lambda x, y, name=name: fitted[name].predict(x.given) for name in peers(False, levels_as, rows)}
-    name = f"way in: predict, {way}{f' with {levels_as}' * bool(levels_as)}, {rows:,} x {columns}"
+    theirs = {
+        name: lambda x, y, name=name: fitted[name].predict(x.given) for name in peers(frame, False, levels_as, rows)
+    }
+    name = title("predict", way, levels_as, rows, columns)
     return Workload(name, data, {"mapml": ours, **theirs}, lambda mean, x, y: np.mean((y - mean) ** 2), 1e-6)
 
 
