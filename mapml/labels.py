@@ -27,6 +27,8 @@ def distinct(y: Array, name: str = "y") -> Classes:
     if isinstance(y, Distant):
         return _in_order(numbers(name, y).reshape(len(y), -1), name)
     if y.dtype.kind == "O":
+        if set(map(type, cells := y.ravel().tolist())) == {str}:  # NumPy sorts objects slowly.
+            return tuple(sorted(set(cells)))
         missing = np.array([not isinstance(cell, str | int | float | np.generic) or cell != cell for cell in y.flat])
     else:
         missing = ~np.isfinite(y) if y.dtype.kind == "f" else np.zeros(1, bool)

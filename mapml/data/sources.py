@@ -1,5 +1,6 @@
 """All that is known of data-frame libraries. Narwhals is imported only once a frame or a series arrives."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ import numpy as np
 
 from mapml.errors import InputError, listing, suggestion
 
-_CELLS_TO_COPY_FREELY = 1 << 17
+_CELLS_TO_COPY_FREELY = 1 << 19
 
 
 def is_frame(x: Any) -> bool:
@@ -31,6 +32,7 @@ class Source:
     """The columns of a dict, or of a frame of any library. It must have those that are `wanted`."""
 
     def __init__(self, role: str, x: Any, wanted: Sequence[Any] = (), only_those: bool = False) -> None:
+        self._numeric: set[Any] = set()
         self.role, self._native, self._frame, self._repeated = role, x, None, set[Any]()
         if isinstance(x, Mapping):
             self.names = list(x)
@@ -42,14 +44,15 @@ class Source:
             self._frame = _narwhals().from_native(self._native)
         else:
             self._frame = _narwhals().from_native(x)
-            self.names = self._frame.collect_schema().names()
+            self.names = self._frame.columns if not hasattr(x, "collect") else self._frame.collect_schema().names()
         if not self.names:
             raise InputError(f"{role} has no columns.")
         check_columns(wanted, dict.fromkeys(self.names), role)
         if self._frame is not None:
             if hasattr(self._frame, "collect"):
                 self._frame = (self._frame.select(*wanted) if only_those else self._frame).collect()
-            self._native = self._frame.to_native()
+            self._native, self._schema = self._frame.to_native(), self._frame.schema
+            self._numeric = {name for name, dtype in self._schema.items() if dtype.is_float() or dtype.is_integer()}
 
     def label(self, name: Any) -> str:
         return f"{self.role}[{name!r}]"
@@ -57,16 +60,14 @@ class Source:
     def column(self, name: Any) -> Any:
         if name in self._repeated:
             raise InputError(f"{self.role} has several columns named {name!r}. Rename or drop all but one.")
-        return self._native[name]
+        return np.asarray(self._native[name]) if name in self._numeric else self._native[name]
 
     def at_once(self, names: Sequence[Any]) -> np.ndarray | None:
         """Columns of plain numbers as one array, if that is quicker than reading them one by one."""
-        if (frame := self._frame) is None or not self._repeated.isdisjoint(names):
+        if (frame := self._frame) is None or not self._numeric.issuperset(names) or self._repeated.intersection(names):
             return None
-        schema = frame.schema
-        if not all(schema[name].is_float() or schema[name].is_integer() for name in names):
-            return None
-        chosen = self._native if list(names) == frame.columns else frame[:, _positions(names, schema)].to_native()
+        is_all = list(names) == list(self._schema)
+        chosen = self._native if is_all else frame[:, _positions(names, self._schema)].to_native()
         if len(frame) * len(names) > _CELLS_TO_COPY_FREELY:
             # A large copy would come out by columns, and be copied again by rows.
             first = chosen[:1]
@@ -115,14 +116,14 @@ def factorized(column: Any) -> tuple[np.ndarray, list[Any]]:
             if positions.min() >= 0
             else (positions % (len(distinct) + 1), [*distinct, None])
         )
-    if (series := _series(column)) is not None and series.dtype in (
-        (nw := _narwhals()).String,
-        nw.Categorical,
-        nw.Enum,
-    ):
-        series = series.cast(nw.String)
-        cells = series.unique().to_list()
-        return series.replace_strict(cells, list(range(len(cells))), return_dtype=nw.Int32).to_numpy(), cells
+    if hasattr(column, "to_physical") and not column.null_count():  # Nor does it reach the codes of a Polars enum.
+        series, nw = _series(column), _narwhals()
+        if series.dtype in (nw.String, nw.Categorical):
+            series = series.cast(nw.Enum(series.unique().to_list()))
+        if series.dtype == nw.Enum:
+            codes, categories = series.to_native().to_physical().to_numpy(), series.dtype.categories
+            occurs = np.bincount(codes, minlength=len(categories)) > 0
+            return (occurs.cumsum() - 1)[codes], list(itertools.compress(categories, occurs))
     seen: dict[Any, int] = {}
     rows = column if isinstance(column, list | tuple) else np.asarray(column).tolist()
     return np.array([seen.setdefault(cell, len(seen)) for cell in rows]), list(seen)

@@ -99,6 +99,7 @@ def sample_posterior(
         undetermined=launch.undetermined,
         divergences=divergences,
         gradients_per_draw=float(made.gradients.mean()),
+        sample_stats={"diverging": made.diverged, "n_steps": made.gradients},
         ess=unflatten(measured.ess, params, 2),
         tail_ess=unflatten(measured.tail_ess, params, 2),
         r_hat=unflatten(measured.r_hat, params, 2),

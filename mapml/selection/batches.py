@@ -17,7 +17,8 @@ from mapml.likelihoods import Classifier
 from mapml.model import Model, ReadyFunction, ReadyLikelihood
 from mapml.objective.parameters import gather
 from mapml.objective.problem import Problem, pose
-from mapml.objective.rows import concatenated, take
+from mapml.objective.rows import concatenated
+from mapml.passes import take
 from mapml.results.fit import Fit
 from mapml.selection.members import Crew, Gathering, crew, wants_errors, warn_of_failures
 from mapml.status import Status

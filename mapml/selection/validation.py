@@ -16,7 +16,7 @@ from mapml.likelihoods import Classifier
 from mapml.model import Model
 from mapml.networks import networks_in
 from mapml.objective.problem import pose
-from mapml.objective.rows import take
+from mapml.passes import take
 from mapml.prediction import predict
 from mapml.results.tables import Table, Tabular, number
 from mapml.selection.folds import Fold, folds_of

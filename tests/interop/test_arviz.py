@@ -63,6 +63,15 @@ def test_weights_repeat_rows_and_a_model_may_have_no_x():
 
 
 @pytest.mark.slow
+def test_rows_that_are_predicted_in_pieces():
+    posterior = mapml.fit_laplace(KNOWN_NOISE, X, Y)
+    x, y = np.random.default_rng(0).normal(size=(2, 35_000))
+    found = to_arviz(posterior, x, y).log_likelihood["y"][0, -1]
+    coef, intercept = posterior.draws["coef"][0, -1], posterior.draws["intercept"][0, -1]
+    assert_allclose(found, scipy.stats.norm.logpdf(y, coef * x + intercept))
+
+
+@pytest.mark.slow
 def test_trees_classes_and_several_outputs():
     parts = functions.add(a=functions.linear(columns="size"), b=functions.linear(columns="colour"))
     prior = dict.fromkeys(["a", "b"], dist.Normal(0, 1))
