@@ -1,6 +1,8 @@
 """The manual, the examples, and the direction of imports."""
 
 import ast
+import importlib
+import inspect
 import re
 import runpy
 import sys
@@ -10,7 +12,10 @@ import numpy as np
 import pytest
 from support import ROOT
 
+import mapml
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+SLOW_PAGES = {"coming-from.md"}
 LAYERS = [
     *["errors", "metrics", "status", "arrays", "threads", "memory", "devices", "passes", "progress", "model"],
     *["data", "labels", "results", "mixtures", "likelihoods", "networks", "groups", "functions", "objective"],
@@ -43,7 +48,9 @@ def close_figures():
     plt.close("all")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in SLOW_PAGES)) for page in PAGES]
+)
 def test_a_page_runs_and_its_links_lead_somewhere(page):
     text, names = page.read_text(), {}
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
@@ -53,6 +60,24 @@ def test_a_page_runs_and_its_links_lead_somewhere(page):
 
 def test_the_readme_links_every_page():
     assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
+
+
+def public_names(module):
+    own = (name for name, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__)
+    return getattr(module, "__all__", None) or [name for name in own if not name.startswith("_")]
+
+
+def test_the_api_page_has_every_public_name_with_its_true_arguments():
+    _, *parts = re.split(r"^## `([\w.]+)`$", (ROOT / "docs" / "api.md").read_text(), flags=re.MULTILINE)
+    sections = dict(zip(parts[::2], parts[1::2], strict=True))
+    modules = {name for name in mapml.__all__ if inspect.ismodule(getattr(mapml, name))}
+    assert set(sections) == {"mapml", *(f"mapml.{name}" for name in (*modules, *mapml._ON_DEMAND))}
+    for title, text in sections.items():
+        module = importlib.import_module(title)
+        assert set(public_names(module)) - modules <= set(re.findall(r"`(\w+)[`(]", text)), title
+        for name, arguments in re.findall(r"`(\w+)\((.*?)\)`", text):
+            listed = re.findall(r"\w+", arguments)
+            assert listed == [a for a in inspect.signature(getattr(module, name)).parameters if a in listed], name
 
 
 def test_every_example_is_run_by_a_test_and_shown_in_the_gallery():
@@ -67,7 +92,7 @@ def test_every_example_is_run_by_a_test_and_shown_in_the_gallery():
 def run_example(monkeypatch, tmp_path):
     def run(name, *arguments):
         monkeypatch.syspath_prepend(ROOT / "examples")
-        monkeypatch.setattr(sys, "argv", [name, "--output", str(tmp_path), *map(str, arguments)])
+        monkeypatch.setattr(sys, "argv", [name, "--quick", "--output", str(tmp_path), *map(str, arguments)])
         runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
         assert (tmp_path / f"{name}.png").stat().st_size > 10_000
 

@@ -38,6 +38,7 @@ def save(result: Any, path: str | os.PathLike[str]) -> None:
         node = (writer := Writer(folds_repeats=False)).node(result, "result")  # or `load` would not believe it
     fitted = _fitted(result)
     found = trials.run(fitted)[0] if writer.custom_parts and fitted is not None else {}
+    found = {role: runs for role, runs in found.items() if any(place.startswith(role) for place in writer.custom_parts)}
     archive.write(path, {"result": node, "trials": writer.node(found, "trials")}, writer.arrays)
 
 
