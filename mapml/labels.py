@@ -6,6 +6,7 @@ import numpy as np
 
 from mapml.arrays import Array, Distant, is_traced, namespace
 from mapml.data import numbers, place
+from mapml.data.checks import EMPTY, is_missing
 from mapml.errors import InputError, listing
 from mapml.passes import derived, first_where, least, total
 
@@ -26,14 +27,17 @@ def distinct(y: Array, name: str = "y") -> Classes:
     """The sorted labels that occur in `y`."""
     if isinstance(y, Distant):
         return _in_order(numbers(name, y).reshape(len(y), -1), name)
-    if y.dtype.kind == "O":
-        if set(map(type, cells := y.ravel().tolist())) == {str}:  # NumPy sorts objects slowly.
-            return tuple(sorted(set(cells)))
-        missing = np.array([not isinstance(cell, str | int | float | np.generic) or cell != cell for cell in y.flat])
+    if y.dtype.kind in "OU":
+        is_text = set(map(type, cells := y.ravel().tolist())) == {str}
+        if is_text and not any(map(is_missing, found := set(cells))):
+            return tuple(sorted(found))  # NumPy sorts text slowly.
+        missing = np.array(
+            [not isinstance(cell, str | int | float | np.generic) or is_missing(cell) for cell in y.flat]
+        )
     else:
         missing = ~np.isfinite(y) if y.dtype.kind == "f" else np.zeros(1, bool)
     if missing.any():
-        raise InputError(f"{name} has a missing label at {place(np.argwhere(missing.reshape(y.shape))[0])}.")
+        raise InputError(f"{name} has a missing label at {place(np.argwhere(missing.reshape(y.shape))[0])}; {EMPTY}.")
     try:
         return tuple(np.unique(y).tolist())
     except TypeError as error:

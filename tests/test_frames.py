@@ -88,6 +88,7 @@ def test_nullable_boolean_and_decimal_types():
         (pd.DataFrame(columns).astype(object), pd.Series(map(decimal.Decimal, PRICE))),
         (pl.DataFrame(columns).cast({"count": pl.Decimal(5, 2)}), pl.Series(PRICE)),
         (pl.DataFrame(columns).cast({"count": pl.UInt8}), pl.DataFrame({"price": PRICE})),
+        (pl.DataFrame(columns).cast({"count": pl.Int128}), PRICE),
         (pd.DataFrame(columns), pl.LazyFrame({"price": PRICE})),
         (pl.DataFrame(columns), pd.DataFrame({"price": PRICE}).convert_dtypes()),
     ]:
@@ -141,6 +142,20 @@ def test_what_prediction_refuses(frame):
         predict(fit, CODED)
     with pytest.raises(InputError, match="'red' at row 0"):
         predict(fit_ml(LINE, CODED, PRICE), frame(COLUMNS))
+
+
+def test_the_categories_zero_and_one_are_levels_like_any_others():
+    fit = fit_ml(LINE, pd.DataFrame({"arm": pd.Categorical(np.arange(ROWS) % 2)}), PRICE)
+    assert_allclose(predict(fit, {"arm": [1]}).mean, PRICE[1::2].mean())
+    with pytest.raises(InputError, match="has 2 at row 0, a level that was not seen"):
+        predict(fit, {"arm": [2]})
+
+
+def test_blank_labels_and_dates_are_no_targets():
+    with pytest.raises(InputError, match=r"missing label at row 3.*fill.*'kind'"):
+        fit_ml(LOGISTIC, SIZE, pl.Series("kind", with_cell(["a", "b"] * 15, 3, "")))
+    with pytest.raises(InputError, match=r"row 0.*days since.*'day'"):
+        fit_ml(LINE, SIZE, pl.DataFrame({"price": PRICE, "day": JUNK["day"]}))
 
 
 def test_targets_are_named_and_indexes_must_agree():
@@ -211,6 +226,7 @@ def test_only_columns_that_are_read_are_checked(frame):
             fit_ml(slope_on(name), x, PRICE)
 
 
+@pytest.mark.slow
 def test_own_code_reads_columns_that_a_ready_function_reads_too():
     group = np.arange(ROWS) % 3
     x = pd.DataFrame({"size": SIZE, "group": pd.Categorical(group)})
@@ -220,6 +236,7 @@ def test_own_code_reads_columns_that_a_ready_function_reads_too():
     assert_allclose(mapml.log_likelihood(model, params, x, PRICE), expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_traced_columns_join_text_and_groups_ignore_it():
     fit = fit_ml(LINE, COLUMNS, PRICE)
     slopes = jax.grad(lambda size: predict(fit, COLUMNS | {"size": size}).mean.sum())(SIZE)
@@ -305,6 +322,10 @@ def test_neighbours_tables_are_matched_by_name():
         train=pd.DataFrame({"a": [1, 2], "b": [3, 4]}), queries=pl.LazyFrame({"b": [5], "note": ["x"], "a": [6]})
     )
     assert (train.tolist(), queries.tolist()) == ([[1, 3], [2, 4]], [[6, 5]])
+    found = mapml.neighbors.classify(
+        pd.DataFrame({"a": [0, 9], "b": [9, 0]}), pl.Series(["u", "v"]), {"b": [1], "a": [8]}
+    )
+    assert found.labels.tolist() == ["v"]
     with pytest.raises(InputError, match=r"train\['colour'\] has 'red' at row 0"):
         matched_tables(train=COLUMNS, queries=COLUMNS)
 

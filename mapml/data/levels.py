@@ -14,6 +14,7 @@ from mapml.errors import InputError, listing, suggestion
 Levels = tuple[Any, ...]
 
 FLAG: Levels = (False, True)
+_ZERO_ONE: Levels = ("0", "1")  # As numbers, these categories would equal FLAG, which lets any number through.
 MAX_INDICATOR_CELLS = 250_000_000
 _FEW_LEVELS, _NEARLY_EVERY_ROW = 4, 0.75
 _LEVELS_TO_READ = 1000
@@ -59,7 +60,8 @@ def indicators(label: str, column: Any, levels: Levels | None) -> Indicators | N
         _check_repeats(label, cells, positions)
         order, present = own_order(column), set(cells)
         levels = tuple(sorted(present, key=str) if order is None else filter(present.__contains__, map(_plain, order)))
-    place = {level: position for position, level in enumerate(levels)}
+        levels = _ZERO_ONE if levels == FLAG and not isinstance(levels[0], bool) else levels
+    place = {level: position for position, level in enumerate(levels)} | ({0: 0, 1: 1} if levels == _ZERO_ONE else {})
     if found := first(lambda cell: cell not in place):
         raise InputError(
             f"{label} has {found[0]!r} at row {found[1]}, a level that was not seen in fitting. The levels are "

@@ -51,7 +51,10 @@ class Source:
         if self._frame is not None:
             if hasattr(self._frame, "collect"):
                 self._frame = (self._frame.select(*wanted) if only_those else self._frame).collect()
-            self._native, self._schema = self._frame.to_native(), self._frame.schema
+            self._schema, nw = self._frame.schema, _narwhals()
+            if wide := [name for name, dtype in self._schema.items() if type(dtype) in (nw.Int128, nw.UInt128)]:
+                self._frame = self._frame.with_columns(nw.col(*wide).cast(nw.Float64))  # NumPy has no such integers.
+            self._native = self._frame.to_native()
             self._numeric = {name for name, dtype in self._schema.items() if dtype.is_float() or dtype.is_integer()}
 
     def label(self, name: Any) -> str:
@@ -80,8 +83,12 @@ class Source:
 def as_numpy(role: str, value: Any) -> np.ndarray:
     """All the cells of a frame."""
     source = Source(role, value)
-    table = source.at_once(source.names)
-    return np.column_stack([np.asarray(source.column(name)) for name in source.names]) if table is None else table
+    if (table := source.at_once(source.names)) is not None:
+        return table
+    columns = [np.asarray(source.column(name)) for name in source.names]
+    if (dated := next((column for column in columns if column.dtype.kind in "mM"), None)) is not None:
+        return dated  # It joins no other type, and will be refused.
+    return np.column_stack([column.astype(object) if column.dtype.kind in "UST" else column for column in columns])
 
 
 def kind_of(column: Any) -> str:

@@ -63,7 +63,7 @@ def predictions(
     y_name = Source("y", y).names[0] if is_frame(y) else name_of(y)
     ax.set(xlabel=plain(name or name_of(x) or "x"), ylabel=plain(y_name or "y"))
     if levels:
-        slant: Any = {"rotation": 45, "ha": "right"} if sum(len(str(level)) for level in levels) > 50 else {}
+        slant: Any = {"rotation": 45, "ha": "right"} if sum(len(str(level)) for level in levels) > 40 else {}
         ax.set_xticks(range(len(levels)), list(map(plain, levels)), **slant)
     if classes := getattr(model.likelihood, "classes", None):
         ax.set_ylabel(plain(f"probability of {classes[-1]}"))

@@ -82,6 +82,7 @@ def test_the_density_is_the_same(name):
     assert_allclose(found, mapml.log_posterior(model, params, x, y), rtol=1e-12)
 
 
+@pytest.mark.slow
 def test_a_joint_likelihood_against_scipy():
     covariance = np.exp(-abs(X[:, None] - X))
     model = Model(
