@@ -7,7 +7,7 @@ Outside a JAX trace the edge of the library computes in NumPy, which compiles no
 import dataclasses
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
 import jax
@@ -160,11 +160,13 @@ def precision(dtype: Any = None) -> Iterator[None]:
     """
     if dtype is not None and dtype not in (np.float32, np.float64, float, "float32", "float64"):
         raise InputError(f"dtype must be float32 or float64, not {dtype!r}.")
-    if under_trace():
+    if is_traced_call := under_trace():
         double = working_dtype() == np.float64
     elif dtype is None:
         double = jax.default_backend() != "tpu"
     else:
         double = np.dtype(dtype) == np.float64
-    with jax.enable_x64(double), jax.default_matmul_precision("highest"), np.errstate(all="ignore"):
+    # The caller's mesh would claim every small program. Sharded rows bring their own.
+    no_mesh = nullcontext() if is_traced_call or jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
+    with no_mesh, jax.enable_x64(double), jax.default_matmul_precision("highest"), np.errstate(all="ignore"):
         yield

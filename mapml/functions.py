@@ -217,7 +217,7 @@ class Basis(Term):
                 f"features(x) has shape {table.shape}, but must have one row for each of the {row_count(x)} "
                 "rows of x. Stack the features with axis=1."
             )
-        return numbers("features(x)", table.reshape(len(table), -1))
+        return numbers("features(x)", table.reshape(table.shape[0], -1))
 
     def init(self, x: Tree, baseline: Array) -> Params:
         some = take(x, slice(_ROWS_FOR_WIDTH)) if is_distant(x) else x

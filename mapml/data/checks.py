@@ -20,7 +20,7 @@ _NUMBER = re.compile(r"[\s(+\u2212$€£¥-]*[.,]?\d[\d\s.,'\u2019]*([eE][+-]?\d
 
 
 def row_count(x: Tree) -> int | None:
-    return None if x is None else len(jax.tree.leaves(x)[0])
+    return None if x is None else jax.tree.leaves(x)[0].shape[0]
 
 
 def check_lengths(x: Tree, y: Array) -> None:

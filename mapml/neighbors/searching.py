@@ -38,7 +38,8 @@ def search(train: Any, queries: Any, k: int = 1, metric: str = "l2") -> tuple[np
     >>> search([0, 1, 3], [2.25], k=2)
     (array([[0.75, 1.25]]), array([[2, 1]]))
     """
-    train, queries = _checked(train, queries, k, metric)
+    with precision():
+        train, queries = _checked(train, queries, k, metric)
     memory.require(32 * len(queries) * k, f"{k:,} neighbours of {len(queries):,} queries", "Pass fewer queries.")
     if is_traced(train, queries) or split_of((train, queries)):
         with precision():

@@ -49,7 +49,8 @@ def rows_per_piece(form: Form, parts: Parts, x: Tree, slopes: Array | None, draw
     if slopes is not None:  # A linearised function has its features for each output.
         outputs = sum(leaf.size for leaf in jax.tree.leaves(parts.outputs)) // rows
         width = max(outputs, slopes.shape[1] * (1 if isinstance(form.affine, Affine) else outputs), 1)
-    size = max(min(_CELLS_PER_PIECE // width, _WORK_PER_PIECE // draws), 64)
+    cells = _CELLS_PER_PIECE // (8 if is_distant(x) else 1)
+    size = max(min(cells // max(width, 4), _WORK_PER_PIECE // draws), 64)
     if rows <= (size if is_distant(x) else 2 * size):
         return rows
     is_split = not isinstance(form.affine, Affine) or splits_rows(form.affine.terms, x, form.model.rowwise)

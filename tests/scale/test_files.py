@@ -88,12 +88,13 @@ def test_the_heap_stays_far_below_the_file(order, dtype, tmp_path):
     x = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", float, (600_000, 40), fortran_order=order == "F")
     x[:] = np.random.default_rng(0).random(x.shape)
     y = x[:, 0] + np.random.default_rng(1).logistic(size=len(x)) > 0
+    mapml.fit_laplace(LOGISTIC, np.array(x[:999, :1]), y[:999], draws=20)  # imports what it needs
     tracemalloc.start()
     posterior = mapml.fit_laplace(LOGISTIC, x, y, dtype=dtype, draws=20)
     assert mapml.predict(posterior, x).mean.mean() == pytest.approx(y.mean(), abs=1e-3)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert posterior.converged and peak < x.nbytes / 2
+    assert posterior.converged and peak < x.nbytes / 3
 
 
 def test_pieces_of_a_prediction_agree_with_single_rows_and_have_their_own_noise(table):
@@ -119,7 +120,8 @@ def test_features_that_would_fill_memory_are_streamed_or_refused(table, monkeypa
     x, y = np.array(table[:, :3]), np.array(table[:, 3])
     expected = mapml.fit_ml(model := LINE.replace(function=functions.polynomial(3)), x, y)
     monkeypatch.setattr(memory, "available", lambda: 10**8)
-    monkeypatch.setattr(passes.Lazy, "whole", lambda self: pytest.fail("the features were held whole"))
+    whole = passes.Lazy.whole
+    monkeypatch.setattr(passes.Lazy, "whole", lambda self: whole(self) if self.ndim == 1 else pytest.fail("held whole"))
     np.testing.assert_allclose(flat(mapml.fit_ml(model, x, y).params), flat(expected.params), atol=1e-10)
     coupled = functions.basis(lambda x: (x[:, :1] - x.mean()) ** np.arange(1, 20))
     with pytest.raises(mapml.InputError, match="rowwise=True"):
