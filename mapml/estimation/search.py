@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mapml.arrays import Array, cast, namespace, to_host, working_dtype
+from mapml.compiling import compiled
 from mapml.objective.curvature import Order, Report, Request, measure
 from mapml.objective.density import Objective, Sums
 from mapml.objective.problem import Problem
@@ -145,7 +146,7 @@ class Search:
         return int(np.clip(_WORK_IN_FIRST_LEG / work, 1, loop.HISTORY))
 
 
-@jax.jit
+@compiled()
 def _newton_leg(
     objective: Objective, request: Request, reach: Array, size: Array, run: loop.Run, tolerance: Array, limit: Array
 ) -> loop.Run:
@@ -163,7 +164,7 @@ def evaluate(objective: Objective, vector: Array) -> tuple[Array, Report]:
     return value, Report(*report)
 
 
-_evaluate = jax.jit(Objective.__call__)
+_evaluate = compiled()(Objective.__call__)
 
 
 def objective_at(point: Any, is_profiled: Array) -> Array:

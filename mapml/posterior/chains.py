@@ -36,7 +36,8 @@ class Chains:
         # Compiled here, or each thread would compile its own.
         chains[0] = to_host(kernel.leg(self._objective, settings, chains[0], np.int32(0))[0])
         # Programs that span devices wait for each other, so they must start in the same order everywhere.
-        workers = min(len(chains), 2 * (os.cpu_count() or 1)) if self._rows.split is None else 1
+        is_spanning = self._rows.split is not None and self._rows.split.mesh.size > 1
+        workers = 1 if is_spanning else min(len(chains), 2 * (os.cpu_count() or 1))
         try:
             ends, made = zip(
                 *in_threads(chains, lambda c: self._run_one(settings, c, count, stop), workers), strict=True

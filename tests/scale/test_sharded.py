@@ -61,7 +61,7 @@ def test_a_step_exchanges_only_sums(monkeypatch):
     monkeypatch.setattr(search, "_newton_leg", lambda *a: programs.append(a) or leg(*a))
     mapml.fit_map(LOGISTIC.replace(prior=PRIOR), *sharded((X, SIGNS)))
     with mapml.arrays.precision():
-        text = leg.lower(*programs[0]).compile().as_text()
+        text = leg.plain.lower(*programs[0]).compile().as_text()
     assert set(re.findall(r" (all-\w+|collective-\w+|all-to-all)(?:-start)?\(", text)) == {"all-reduce"}
 
 
