@@ -22,6 +22,8 @@ Tree: TypeAlias = Any
 Params: TypeAlias = dict[str, Any]
 T = TypeVar("T")
 
+_PLAIN = (np.ndarray, np.generic, float, int)
+
 
 def static(**options: Any) -> Any:
     """A field of a `record` that selects the compiled program instead of being passed to it."""
@@ -76,11 +78,18 @@ class Distant:
 
 
 def is_distant(*trees: Tree) -> bool:
-    return any(isinstance(leaf, Distant) for leaf in jax.tree.leaves(trees))
+    return _holds(Distant, trees)
+
+
+def _holds(kind: type, trees: Tree) -> bool:
+    for leaf in jax.tree_util.tree_leaves(trees):  # noqa: SIM110 (a small fit asks hundreds of times)
+        if type(leaf) is not np.ndarray and isinstance(leaf, kind):
+            return True
+    return False
 
 
 def is_traced(*trees: Tree) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    return _holds(jax.core.Tracer, trees)
 
 
 def under_trace() -> bool:
@@ -108,7 +117,7 @@ def choose(condition: Array, if_true: T, if_false: T) -> T:
 
 def as_array(value: Any, dtype: Any = None) -> Array:
     """On the host, always a new view: JAX remembers, by identity, the precision it last gave an array."""
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, _PLAIN):
         return np.asarray(value, dtype).view()
     if isinstance(value, Distant):
         return value if dtype is None else value.astype(dtype)
@@ -131,6 +140,8 @@ def working_dtype() -> np.dtype:
 def cast(tree: T) -> T:
     """Every leaf as a float of the working precision, so that a 1 and a 1.0 share one compiled program."""
     dtype = working_dtype()
+    if isinstance(tree, _PLAIN):
+        return np.asarray(tree, dtype).view()  # type: ignore[return-value]
     return jax.tree.map(lambda leaf: as_array(leaf, dtype), tree)
 
 

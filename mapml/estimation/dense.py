@@ -3,20 +3,22 @@
 from typing import Any
 
 import numpy as np
+import numpyro.distributions as dist
 
 from mapml.arrays import Array, choose, epsilon, may_hold, namespace, under_trace
-from mapml.estimation import diagnosis
+from mapml.estimation import concave, diagnosis, plateaus
 from mapml.estimation.search import Outcome, Search
 from mapml.model import ReadyLikelihood
 from mapml.objective.curvature import Order
 from mapml.objective.design import POLISH_UP_TO_ROWS
+from mapml.objective.distributions import unwrapped
 from mapml.objective.problem import Problem
 from mapml.solvers.geometry import Geometry, identity, is_flat
 from mapml.solvers.newton import Point
 from mapml.status import Status
 
 _STEERING_TOLERANCE = 1e-7
-_NOISE_STEPS = 150
+_NOISE_STEPS, _STEERING_STEPS = 150, 1000
 _STEPS_ON_SAMPLED_CURVATURE = 12
 
 
@@ -26,11 +28,7 @@ def solve(search: Search, start: Array, tolerance: float | None) -> Outcome:
     if problem.is_quadratic and not under_trace():
         # The closed form: one Newton step. It is exact to rounding unless the problem is badly conditioned.
         point = search.newton(start, problem.free, Order.EXACT, 0.0, most=1)
-        if (
-            np.isfinite(point.value)
-            and point.geometry.lengths.max() < epsilon() ** -0.125
-            and point.decrement < epsilon() ** -0.5
-        ):
+        if concave.is_plain_mode(problem, point, epsilon() ** -0.5):
             return diagnosis.accept(point, problem.free, np.int32(Status.CONVERGED))
     is_large = problem.objective.rows.count > POLISH_UP_TO_ROWS
     if tolerance is None and is_large:
@@ -39,8 +37,9 @@ def solve(search: Search, start: Array, tolerance: float | None) -> Outcome:
         shortcut = _from_sample(search, start, tolerance)
         if shortcut is not None:
             return shortcut
-    outcome = finish(search, steer(search, start, prior_weight=1.0), tolerance)
-    if noise_can_hide_signal(problem):
+    is_plain = tolerance is None and concave.shows_its_faults(problem, start)
+    outcome = finish(search, steer(search, start, prior_weight=1.0), tolerance, is_plain)
+    if noise_can_hide_signal(problem) and not (is_plain and concave.has_no_quieter_mode(problem, outcome)):
         # From a start that explains nothing, a tight prior can hold the fit at a mode that calls it all noise.
         other = steer(search, steer(search, start, prior_weight=0.0)[0], prior_weight=1.0)
         if may_hold(_differ(other[0], outcome)):
@@ -65,22 +64,27 @@ def steer(search: Search, vector: Array, prior_weight: float) -> tuple[Array, Ge
         vector, geometry = point.params, _rescaled(point)
         if scale_is_a_logarithm(problem):
             vector = vector + noise * namespace(point).log(point.unit)
-            if not (problem.objective.priors or may_hold(noise.sum() > 1)):
+            if not ((problem.objective.priors and not problem.is_log_concave) or may_hold(noise.sum() > 1)):
                 return vector, geometry
         return run(noise, geometry, most=_NOISE_STEPS).params, geometry
     if problem.is_linear and prior_weight:
         return vector, None
     if problem.noise.names:
         vector = run(noise, most=_NOISE_STEPS).params
-    point = run(problem.free)
+    point = run(problem.free, most=_STEERING_STEPS)
     return point.params, point.geometry
 
 
-def finish(search: Search, near: tuple[Array, Geometry | None], tolerance: float | None) -> Outcome:
+def finish(
+    search: Search, near: tuple[Array, Geometry | None], tolerance: float | None, is_plain: bool = False
+) -> Outcome:
     """Newton steps to the mode, with coordinates that belong on a bound set there, and the verdict."""
     problem = search.problem
     nats = diagnosis.polished() if tolerance is None else tolerance * problem.space.size
     point = search.newton(near[0], problem.free, Order.EXACT, nats, near[1])
+    point = plateaus.escaped(search, point, nats)
+    if is_plain and concave.is_plain_mode(problem, point, nats):
+        return diagnosis.accept(point, problem.free, np.int32(Status.CONVERGED))
     pinned = diagnosis.on_bounds(problem, point) * (tolerance is None)
     collapsed = diagnosis.has_collapsed(problem, point.report, point.rounding)
     free = problem.free & (pinned == 0) & ~(collapsed & problem.is_noise)
@@ -130,11 +134,11 @@ def _from_sample(search: Search, start: Array, tolerance: float) -> Outcome | No
 
 
 def noise_can_hide_signal(problem: Problem) -> bool:
-    on_signal = [
-        prior is not None and slot.path[0] not in problem.noise.names
-        for prior, slot in zip(problem.priors, problem.space.slots, strict=True)
-    ]
-    return bool(problem.noise.names and problem.objective.priors and any(on_signal))
+    """Whether a prior can make a mode that explains little: beside a free noise scale, or by its own heavy tails."""
+    slots = zip(problem.priors, problem.space.slots, strict=True)
+    on_signal = {type(unwrapped(p)) for p, slot in slots if p is not None and slot.path[0] not in problem.noise.names}
+    gives_way = problem.noise.names or on_signal & {dist.Cauchy, dist.StudentT}
+    return bool(problem.objective.priors and on_signal and gives_way)
 
 
 def _differ(vector: Array, outcome: Outcome) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 import optax
 
 from mapml.arrays import Array, cast, namespace, record, to_host, under_trace
-from mapml.estimation import diagnosis, given
+from mapml.estimation import components, diagnosis, given
 from mapml.estimation.methods import solver_for
 from mapml.estimation.search import Outcome, Search, evaluate
 from mapml.likelihoods import Classifier
@@ -73,9 +73,13 @@ def solve(
 def _in_rounds(search: Search, axes: Axes, start: Array, nats: float) -> Outcome:
     problem = search.problem
     # A Hessian costs about two steps for each parameter, so rounds are no shorter than that.
-    most = search.limit if axes.mix is None else max(2 * _WINDOW + 1, 2 * len(start))
+    # Without one they end only for a mixture, to look for a collapse.
+    is_endless = axes.mix is None and (under_trace() or not components.is_mixture(problem))
+    most = search.limit if is_endless else max(2 * _WINDOW + 1, 2 * min(len(start), DENSE_UP_TO))
     vector, gain = _descend(search, axes, start, nats / 10, most)
     while not (under_trace() or search.exhausted or _is_runaway(problem, evaluate(problem.objective, vector)[1])):
+        if components.is_mixture(problem) and components.census(problem, vector).collapsed.any():
+            break
         axes = axes if axes.mix is None else _whitened(problem, axes, vector)
         vector, gain = _descend(search, axes, vector, nats / 10, most)
         if not gain > nats:

@@ -88,7 +88,7 @@ def as_arrays(role: str, tree: Tree) -> Tree:
     """Numbers as arrays. A list of plain numbers is one array; any other container is a tree."""
 
     def is_one_array(node: Any) -> bool:
-        nested = isinstance(node, list | tuple) and len(node) > 0
+        nested = type(node) in (list, tuple) and len(node) > 0
         return nested and all(isinstance(item, int | float | np.number) or is_one_array(item) for item in node)
 
     try:

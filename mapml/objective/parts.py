@@ -120,7 +120,9 @@ class Parts:
         def is_shift(position: int) -> bool:
             shift = cast(random.normal(size=(*leaves[position].shape[:-1], 1)))
             change = logits([v + shift if i == position else v for i, v in enumerate(somewhere)]) - before
-            return bool(np.ptp(change, axis=-1).max() < np.finfo(change.dtype).eps ** 0.6 * np.abs(change).max())
+            eps, size = np.finfo(change.dtype).eps, np.abs(change).max()
+            rounding = min(16 * eps * np.abs(before).max(), 0.01 * size)
+            return bool(np.ptp(change, axis=-1).max() < eps**0.6 * size + rounding)
 
         before = logits(somewhere)
         return set(filter(is_shift, candidates))

@@ -15,6 +15,7 @@ from mapml.errors import InputError, listing, suggestion
 from mapml.likelihoods import Bernoulli, Categorical, Gaussian, Laplace, Poisson
 from mapml.model import Model
 from mapml.objective import design as linear
+from mapml.objective.baseline import near_baseline
 from mapml.objective.corners import Kinks, find_kinks, with_boxes
 from mapml.objective.density import Objective
 from mapml.objective.distributions import is_distribution, unwrapped
@@ -113,7 +114,7 @@ class Problem:
             and all(type(unwrapped(prior)) in (dist.Normal, dist.MultivariateNormal) for prior in priors)
         )
 
-    @property
+    @functools.cached_property
     def is_log_concave(self) -> bool:
         """Whether, at any one scale of the noise, it is known to have no rival modes."""
         slots = zip(self.priors, self.space.slots, strict=True)
@@ -230,6 +231,7 @@ def pose(model: Model, data: Data, *, with_prior: bool, plain: bool = False, box
         likelihood_reads=tuple(sorted(parts.likelihood_reads())),
     )
     free = space.join([True if held is None else namespace(held).isnan(held) for held in space.fixed])
+    params = params if design is None else near_baseline(model, space, leaves, table, noise)
     start = space.encode(params, regions)
     return Problem(
         model=model,

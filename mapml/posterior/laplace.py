@@ -27,7 +27,7 @@ from mapml.objective.matching import is_hierarchical
 from mapml.objective.problem import Problem, pose
 from mapml.posterior.diagnostics import pareto_k
 from mapml.posterior.frame import Frame, at_mode, check_room, posterior_problem, read_out, standard_normal
-from mapml.posterior.structured import TITLES, Gaussian, all_layers, curvature_for
+from mapml.posterior.structured import TITLES, Gaussian, all_layers, around, curvature_for
 from mapml.progress import progress_bar
 from mapml.results.fit import Fit
 from mapml.results.posterior import POOR_ABOVE, Posterior
@@ -60,7 +60,8 @@ def fit_laplace(
         draws: 1,000 by default, or as many as fit in 256 MB. Up to 1,000 parameters they are quasi-random, with
             exactly the Gaussian's mean and covariance, so they give its summaries far more closely.
         curvature: "dense", "kronecker" or "last_layer". By default dense up to 1,000 parameters, and above that the
-            last layer of a ConvNet or a classifying network, and Kronecker factors for all else. `method` says which.
+            last layer of a ConvNet or a classifying network, and Kronecker factors for all else. A custom function
+            stays dense up to 5,000. `method` says which.
         fit: a `Fit` of this function to centre on, instead of finding the mode again.
 
     The other arguments are those of `fit_map`. Networks and large models take their curvature from the Fisher
@@ -85,7 +86,7 @@ def fit_laplace(
             posterior, warn = _by_hessian(problem, options, draws or _DRAWS)
         else:
             fitting = np.clip(_BYTES_OF_DRAWS // (problem.space.size * working_dtype().itemsize), _FEWEST_DRAWS, _DRAWS)
-            posterior, warn = _by_fisher(problem, options, fit, kind, draws or int(fitting))
+            posterior, warn = _by_fisher(problem, options, fit, kind, draws or int(fitting), curvature is None)
     if warn:
         warnings.warn(posterior.message, FitWarning, stacklevel=2)
     params, form = offsets.put_back(posterior.draws, posterior.form, problem.level)
@@ -144,9 +145,13 @@ def _by_hessian(problem: Problem, options: Options, draws: int) -> tuple[Posteri
     return Posterior(params, form, *verdict, pareto_k=k, log_evidence=evidence), warn
 
 
-def _by_fisher(problem: Problem, options: Options, fit: Fit | None, kind: str, draws: int) -> tuple[Posterior, bool]:
+def _by_fisher(
+    problem: Problem, options: Options, fit: Fit | None, kind: str, draws: int, is_default: bool
+) -> tuple[Posterior, bool]:
     centre = centre_of(problem, options, fit)
-    gaussian, evidence = Gaussian(problem, centre.params, kind, options.key, options.progress), None
+    vouch, evidence = is_default and centre.converged, None
+    gaussian, kind, misfit = around(problem, centre.params, kind, options.key, options.progress, vouch)
+    centre = centre._replace(converged=False, message=misfit, warn=True) if misfit else centre
     if not centre.warn and _is_proper(problem):
         whole = gaussian  # The evidence integrates over every layer, whichever ones the predictions do.
         if kind == "last_layer":

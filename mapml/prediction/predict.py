@@ -83,7 +83,7 @@ class Prediction(Tabular):
     mixture: Mixture
     likelihood: Any  # a ready one, which knows how labels are encoded
     noise: bool = static()
-    rest: Pieces | Split | None = static()  # how to reach rows that `mixture` does not hold on the host  # noqa: RUF009
+    rest: Pieces | Split | None = static(default=None)  # where the other rows are  # noqa: RUF009
 
     @functools.cached_property
     def mean(self) -> Array:

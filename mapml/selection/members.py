@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from mapml import memory
 from mapml.arrays import Array, precision, under_trace
 from mapml.errors import FitWarning, InputError, listing
 from mapml.objective.layout import DENSE_UP_TO
@@ -80,6 +81,9 @@ class Gathering:
         with self._lock:
             if self._template is None:
                 self._template, leading = fit, np.ndim(where)
+                each = sum(np.size(a) for a in jax.tree.leaves(_varying(fit))) / np.size(where)
+                remedy = "Use fewer at a time, or std_errors=False."
+                memory.require(8 * each * self.count, f"The results of {self.count:,} fits", remedy)
                 self._stacks = jax.tree.map(lambda a: _blank((self.count, *np.shape(a)[leading:]), a), _varying(fit))
                 self._stacks["status"][:] = Status.STALLED
             for stack, values in zip(jax.tree.leaves(self._stacks), jax.tree.leaves(_varying(fit)), strict=True):

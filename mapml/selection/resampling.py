@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from mapml import memory
 from mapml.arrays import Array, cast, host_random
 from mapml.data import check_count, prepare
 from mapml.errors import FitWarning, InputError
@@ -59,6 +60,7 @@ def bootstrap(
         problem.parts.check(problem.parts.y_shape, weighted=True)
         if problem.data.weights is not None and problem.data.weights.sum() < 2:
             raise InputError("weights are counts of rows, and these sum to under 2. Scale them to the number of rows.")
+        memory.require(48 * draws * problem.space.size, f"{draws:,} refits", "Use fewer draws.")
         whole = find_mode(problem, Options(progress=False, key=key))[0].outcome
         if whole.status <= Status.EXACT_FIT:
             problem = dataclasses.replace(problem, start=np.where(whole.pinned == 0, whole.vector, problem.start))

@@ -39,7 +39,8 @@ def never_gathered(monkeypatch):
     fetch = devices.Shards.rows
 
     def only_a_sample(self, positions):
-        assert len(rows := fetch(self, positions)) <= 2048
+        rows = fetch(self, positions)
+        assert len(rows) <= 2048
         return rows
 
     monkeypatch.setattr(devices.Shards, "whole", lambda self: pytest.fail("the rows were gathered"))
