@@ -209,7 +209,7 @@ def matched_tables(**frames: Any) -> list[Any]:
 def _packed(source: Source, known: dict[Any, Coding | None]) -> tuple[Array, dict[Any, Coding]]:
     """The table, and how each column entered it. A coding of None is learnt from the column."""
     if not any(map(has_levels, known.values())):
-        table = source.at_once(list(known))
+        table = source.at_once(list(known), by_rows=None in known.values())
         if table is not None and is_finite(table):
             return table, {name: coding or 1 for name, coding in known.items()}
     pieces = {name: _piece(source.label(name), source.column(name), coding) for name, coding in known.items()}

@@ -65,13 +65,16 @@ class Source:
             raise InputError(f"{self.role} has several columns named {name!r}. Rename or drop all but one.")
         return np.asarray(self._native[name]) if name in self._numeric else self._native[name]
 
-    def at_once(self, names: Sequence[Any]) -> np.ndarray | None:
-        """Columns of plain numbers as one array, if that is quicker than reading them one by one."""
+    def at_once(self, names: Sequence[Any], by_rows: bool = True) -> np.ndarray | None:
+        """Columns of plain numbers as one array, if that is quicker than reading them one by one.
+
+        `by_rows` says that a copy is wanted row after row, as fitting reads it.
+        """
         if (frame := self._frame) is None or not self._numeric.issuperset(names) or self._repeated.intersection(names):
             return None
         is_all = list(names) == list(self._schema)
         chosen = self._native if is_all else frame[:, _positions(names, self._schema)].to_native()
-        if len(frame) * len(names) > _CELLS_TO_COPY_FREELY:
+        if by_rows and len(frame) * len(names) > _CELLS_TO_COPY_FREELY:
             # A large copy would come out by columns, and be copied again by rows.
             first = chosen[:1]
             if not np.may_share_memory(np.asarray(first), np.asarray(first)):
