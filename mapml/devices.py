@@ -125,6 +125,11 @@ def run(program: Callable[..., Any], columns: Tree, *args: Any) -> Any:
         return program(split_of(columns), arrays_of(columns), *args)
 
 
+def uploaded(tree: Tree) -> Tree:
+    """Host arrays put on the device once, for many calls. Those that are on devices stay as they are."""
+    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.Array) else jax.device_put(leaf), tree)
+
+
 def split_of(tree: Tree) -> Split | None:
     return next((leaf.split for leaf in jax.tree.leaves(tree) if isinstance(leaf, Shards)), None)
 

@@ -44,6 +44,6 @@ def has_no_quieter_mode(problem: Problem, outcome: Outcome) -> bool:
     if not is_known or rows.count > _FEW or y.ndim > 1:
         return False
     roots = np.sqrt(np.asarray(weights))
-    columns = np.column_stack([table, np.ones(len(y))]) * roots[:, None]
+    columns = np.column_stack([np.asarray(table), np.ones(len(y))]) * roots[:, None]
     least = np.sum((roots * y - columns @ np.linalg.lstsq(columns, roots * y, rcond=0)[0]) ** 2)
     return outcome.report.sums.squares * np.exp(2 * outcome.vector[problem.is_noise].sum()) < 2 * least

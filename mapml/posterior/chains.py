@@ -5,10 +5,10 @@ import threading
 import time
 from collections.abc import Callable
 
-import jax
 import numpy as np
 
 from mapml.arrays import Array, cast, to_host
+from mapml.devices import uploaded
 from mapml.objective.density import Objective
 from mapml.posterior import kernel
 from mapml.posterior.kernel import Chain, Settings, Transitions
@@ -24,7 +24,7 @@ class Chains:
         self, objective: Objective, positions: Array, random: np.random.Generator, advance: Callable[[int], object]
     ) -> None:
         self.positions, self.step = positions, 1.0
-        self._objective, self._random, self.advance = jax.device_put(objective), random.spawn(1)[0], advance
+        self._objective, self._random, self.advance = uploaded(objective), random.spawn(1)[0], advance
         self._rows = objective.rows
         self._seconds_per_transition = 1e-8 * objective.rows.count * positions.shape[1]
 
@@ -32,7 +32,7 @@ class Chains:
         """`count` transitions of each chain, stacked by chain. If `settings.adapt`, `step` is tuned."""
         seeds = self._random.integers(2**32, size=(len(self.positions), 2), dtype=np.uint32)
         chains = [kernel.new_chain(cast(p), self.step, seed) for p, seed in zip(self.positions, seeds, strict=True)]
-        settings, stop = jax.device_put(settings), threading.Event()
+        settings, stop = uploaded(settings), threading.Event()
         # Compiled here, or each thread would compile its own.
         chains[0] = to_host(kernel.leg(self._objective, settings, chains[0], np.int32(0))[0])
         # Programs that span devices wait for each other, so they must start in the same order everywhere.
