@@ -17,8 +17,8 @@ import mapml
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SLOW_PAGES = {"coming-from.md"}
 LAYERS = [
-    *["errors", "metrics", "status", "arrays", "threads", "memory", "devices", "passes", "progress", "model"],
-    *["data", "labels", "results", "mixtures", "likelihoods", "networks", "groups", "functions", "objective"],
+    *["errors", "metrics", "status", "arrays", "compiling", "threads", "memory", "devices", "passes", "progress"],
+    *["model", "data", "labels", "results", "mixtures", "likelihoods", "networks", "groups", "functions", "objective"],
     *["solvers", "estimation", "densities", "prediction", "posterior", "neighbors", "selection", "vision", "plots"],
     *["saving", "interop"],
 ]
@@ -35,6 +35,8 @@ EXAMPLES = {
     "recover_formula": r"c x\^a y\^b: predicts 225 at",
 }
 TESTED_ELSEWHERE = {
+    "scale/test_files.py": ["larger_than_memory"],
+    "scale/test_sharded.py": ["sharded_rows"],
     "test_image_examples.py": ["colouring", "digits", "domain_gap", "two_classes"],
     "test_robots.py": ["avoid_obstacle", "motion_model", "symmetric_pose"],
     "vision/test_calibration.py": ["calibrate_camera"],
@@ -62,6 +64,13 @@ def test_the_readme_links_every_page():
     assert all(f"(docs/{page.name})" in PAGES[0].read_text() for page in PAGES[1:])
 
 
+def test_links_to_headings_lead_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\(([\w./-]*)#([\w-]+)\)", page.read_text()):
+            headings = re.findall(r"^#+ (.*)", (page.parent / target if target else page).read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], page.name
+
+
 def public_names(module):
     own = (name for name, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__)
     return getattr(module, "__all__", None) or [name for name in own if not name.startswith("_")]
@@ -85,7 +94,7 @@ def test_every_example_is_run_by_a_test_and_shown_in_the_gallery():
     assert scripts == set(EXAMPLES).union(*TESTED_ELSEWHERE.values())
     for file, names in TESTED_ELSEWHERE.items():
         assert all(f'"{name}' in (ROOT / "tests" / file).read_text() for name in names)
-    assert all(f"(images/{name}." in (ROOT / "docs" / "examples.md").read_text() for name in scripts)
+    assert all(f"(../examples/{name}.py)" in (ROOT / "docs" / "examples.md").read_text() for name in scripts)
 
 
 @pytest.fixture
