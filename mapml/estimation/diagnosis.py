@@ -20,6 +20,8 @@ from mapml.status import Status
 CERTIFIED = 5e-5  # nats per parameter: 0.01 standard deviations
 SAME_VALUE = 1e-3  # nats
 RISEN = 5.0  # how far the log of a positive parameter climbs before it may be heading for infinity
+_AT_ROUNDING = 1e-3  # standard deviations
+_PRESSED = 1e-8  # nats per standard deviation, below which a slope against a bound may be rounding
 _STABLE = 0.05  # the change in curvature that a mode tolerates within a few Newton steps of itself
 _RUNAWAY = 25.0  # how far the log of a distance to a bound falls before it counts as a collapse
 
@@ -41,15 +43,16 @@ def judge(
     if may_hold(weak):
         runaway = _runs_along_weak_axes(search, point, free, axes * weak)
     # A funnel away from zero seems to end where its scale meets the rounding of the values that it pulls together.
-    at_rounding = (point.rounding > 1e-3) & ~problem.is_noise
+    at_rounding = (point.rounding > _AT_ROUNDING) & ~problem.is_noise
     falling = falls_to_bound(problem, point.params) & free & (~arrived | at_rounding)
+    astray, pulled_in = _test_bounds(search, point, pinned * ~collapsed, order, axes * ~weak)
     status = first_that_holds(
         (collapsed & ~is_exact_fit(problem, point.report), Status.NO_OPTIMUM),
         (falling.any() | (runaway & weak.any()), Status.NO_OPTIMUM),
         (~arrived & search.exhausted, Status.MAX_STEPS),
-        (~arrived | saddle.any(), Status.STALLED),
+        (~arrived | saddle.any() | pulled_in, Status.STALLED),
         (collapsed & only_interpolates(problem, free, weak), Status.NO_OPTIMUM),
-        (weak.any(), Status.NOT_IDENTIFIED),
+        (weak.any() | astray.any(), Status.NOT_IDENTIFIED),
         (collapsed, Status.EXACT_FIT),
     )
     trusted = xp.where(arrived, _slope_along(point, axes * (~weak & ~saddle)), 0)
@@ -58,8 +61,8 @@ def judge(
     if may_hold(may_leap := (weak.any() | bool(problem.kinks.slots)) & ~collapsed):
         has_leapt = ~(search.at(outcome.vector).value < point.value + SAME_VALUE) & may_leap
         outcome = outcome._replace(vector=xp.where(has_leapt, point.params, outcome.vector))
-    suspects = falling | (collapsed & problem.is_noise)
-    return outcome._replace(axes=axes, weak=weak | saddle, suspects=suspects, pinned=pinned)
+    suspects = falling | astray | (collapsed & problem.is_noise)
+    return outcome._replace(axes=axes, weak=weak | saddle, suspects=suspects, pinned=pinned * ~astray)
 
 
 def accept(point: Point, free: Array, status: Array) -> Outcome:
@@ -88,6 +91,9 @@ def on_bounds(problem: Problem, point: Point) -> Array:
     # Steps are as long on the way back from the other end.
     is_low = xp.where(problem.edges > 1, point.params < 0, point.params < problem.start + 2 * RISEN)
     heading = xp.where((step < -0.2) & (problem.edges > 0) & is_low, -1, (step > 0.2) & (problem.edges > 1) & ~is_low)
+    if not under_trace():  # So near a bound, the axis may count as flat and have no step at all.
+        is_there = falls_to_bound(problem, point.params) & (point.rounding < _AT_ROUNDING) & ~problem.is_noise
+        heading = np.where(is_there & (heading == 0), np.where(is_low, -1, 1), heading)
     return heading * (settled & problem.free & ~has_collapsed(problem, point.report, point.rounding))
 
 
@@ -135,6 +141,22 @@ def _slope_along(point: Point, axes: Array) -> Array:
     """The part of the slope that lies along some orthonormal axes."""
     whitened = point.geometry.root @ axes
     return whitened @ (point.slope @ whitened)
+
+
+def _test_bounds(search: Search, point: Point, pinned: Array, order: Array, axes: Array) -> tuple[Array, Array]:
+    """Pinned coordinates that nothing presses against their bounds, and whether any is even pulled away."""
+    astray = pinned != 0
+    if not may_hold(astray):
+        return astray, np.False_
+    # Along a ridge, steps are long and gain nothing even far from any bound.
+    is_far = search.at(point.params + _RUNAWAY * pinned).value > point.value + SAME_VALUE
+    if under_trace() or is_far:
+        return astray & is_far, np.False_
+    # What counts is the slope that is left once the other coordinates have adjusted.
+    slope, curvature = search.look(point.params, search.problem.free, order, None)[1]
+    shared = curvature @ axes
+    push, least = pinned * (shared @ (slope @ axes) - slope), _PRESSED * np.linalg.norm(shared, axis=1)
+    return astray & (push <= least), (push < -least).any()
 
 
 def _test_curvature(

@@ -18,36 +18,44 @@ _VAGUE = 100.0  # a standard error, in the log of a parameter
 def checked(problem: Problem, outcome: Outcome) -> Outcome:
     if outcome.axes is None:
         return outcome
-    redundant, endless = _redundant(problem, outcome.axes), _endless(problem, outcome)
+    redundant, endless = _redundant(problem, outcome) | _level(problem, outcome), _endless(problem, outcome)
     if not may_hold(is_false := (outcome.status <= Status.NOT_IDENTIFIED) & (redundant | endless).any()):
         return outcome
     status = first_that_holds((endless.any(), Status.NO_OPTIMUM), (True, Status.NOT_IDENTIFIED))
     return choose(is_false, outcome._replace(status=status, weak=outcome.weak | redundant | endless), outcome)
 
 
-def _redundant(problem: Problem, axes: Array) -> Array:
+def _redundant(problem: Problem, outcome: Outcome) -> Array:
     """Axes that only the last digits of the features hold: a column in kelvins, say, beside the same in Celsius.
 
     Centring hides how coarse those digits are.
     """
-    space, design, xp = problem.space, problem.space.design, namespace(axes, problem.centre)
+    space, design, axes, xp = problem.space, problem.space.design, outcome.axes, namespace(outcome, problem.centre)
     if design is None or not design.shifted or problem.centre is None:
         return np.False_
     firsts = np.cumsum([0, *(slot.size for slot in space.slots)])
 
-    def of_slot(i: int) -> Array:
-        return axes[firsts[i] : firsts[i + 1]].reshape(*space.slots[i].free_shape or (), -1)
+    def of_slot(values: Array, i: int) -> Array:
+        return values[firsts[i] : firsts[i + 1]].reshape(*space.slots[i].free_shape or (), -1)
 
     assert design.intercept is not None
-    level, found, end = xp.linalg.norm(of_slot(design.intercept), axis=-1), np.False_, 0
+    level, found, end = xp.linalg.norm(of_slot(axes, design.intercept), axis=-1), np.False_, 0
     for i in design.coefs:
         centre, end = problem.centre[end : end + space.slots[i].shape[0]], end + space.slots[i].shape[0]
         prior, place = unwrapped(problem.priors[i]) if problem.with_prior else None, problem.regions[i]
-        if space.slots[i].size and isinstance(prior, _UNCURVED) and (place.everywhere or place.boxed):
-            blur = np.finfo(centre.dtype).eps * xp.tensordot(abs(centre), abs(of_slot(i)), 1)
+        if space.slots[i].size and (place.everywhere or place.boxed):
+            # Any other prior is enough to hold an axis, unless the rounding has dragged the slopes far along it.
+            most = np.inf if isinstance(prior, _UNCURVED) else abs(of_slot(outcome.vector, i))
+            blur = np.finfo(centre.dtype).eps * xp.tensordot(abs(centre), xp.minimum(abs(of_slot(axes, i)), most), 1)
             limit = level[..., None] if level.shape == blur.shape[:-1] else level.mean()
             found = found | (_ROUNDINGS * blur > limit).reshape(-1, axes.shape[1]).any(axis=0)
     return found
+
+
+def _level(problem: Problem, outcome: Outcome) -> Array:
+    """Axes so long that the objective is level from one bound to the other."""
+    is_between = problem.edges > 1
+    return (is_between[:, None] & (abs(outcome.axes) > _VAGUE**3)).any(axis=0) if may_hold(is_between) else np.False_
 
 
 def _endless(problem: Problem, outcome: Outcome) -> Array:

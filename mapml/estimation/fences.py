@@ -8,7 +8,7 @@ import dataclasses
 
 import numpy as np
 
-from mapml.arrays import Array, cast
+from mapml.arrays import Array, cast, to_host
 from mapml.estimation import interior
 from mapml.estimation.search import Outcome, Search
 from mapml.objective.layout import DENSE_UP_TO
@@ -24,7 +24,7 @@ def suits(problem: Problem) -> bool:
     return is_plain and any(place.fenced for place in _regions(problem))
 
 
-def solve(problem: Problem) -> tuple[Outcome, Search]:
+def solve(problem: Problem, start: Array) -> tuple[Outcome, Search]:
     """The outcome in the coordinates of `problem`, and the search that found it."""
     regions = _regions(problem)
     space = dataclasses.replace(problem.space, regions=tuple(regions))
@@ -33,11 +33,11 @@ def solve(problem: Problem) -> tuple[Outcome, Search]:
         problem,
         objective=dataclasses.replace(problem.objective, space=space),
         regions=regions,
-        start=np.where(problem.free, space.encode(problem.params, regions), 0),
+        start=np.where(problem.free, space.encode(to_host(problem.space.decode(start).params), regions), 0),
         edges=problem.edges * ~chosen,
     )
     found = interior.solve(search := Search(fenced, _MOST_STEPS), fenced.start, None)
-    return _mapped(fenced, found, chosen & (problem.edges > 0) & problem.free, problem.start), search
+    return _mapped(fenced, found, chosen & (problem.edges > 0) & problem.free, start), search
 
 
 def _mapped(fenced: Problem, found: Outcome, chosen: Array, start: Array) -> Outcome:

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from mapml.arrays import Array, cast, choose, epsilon, may_hold, namespace, to_host, under_trace
+from mapml.compiling import compiled
 from mapml.estimation import dense, diagnosis
 from mapml.estimation.search import Outcome, Search
 from mapml.objective.corners import corners_at
@@ -24,6 +25,7 @@ from mapml.status import Status
 _SHRINK = 0.1
 _STEPS_PER_STAGE = 150
 _MOST_ROUNDING = 0.1  # in a stage's own standard deviations
+_TILT = 1e-8  # nats that the rounding of a copied column can make of a lasso's tie
 _CENTRED = 1e-6  # the decrement at which a stage ends, in units of the width
 
 
@@ -81,7 +83,8 @@ def _follow(search: Search, first: Outcome) -> _Path:
         if problem.is_boxed:
             guess = choose((np.clip(guess, *fences(problem)) == guess).all(), guess, last.vector)
         point = inner.newton(guess, problem.free, Order.EXACT, _CENTRED, last.point.geometry, most=_STEPS_PER_STAGE)
-        centred = (point.decrement < xp.maximum(1e-3, 50 * point.rounding)) & xp.isfinite(point.value)
+        centred = (point.decrement < xp.maximum(0.01, 50 * point.rounding)) & xp.isfinite(point.value)
+        centred &= inner.steps - path.steps < _STEPS_PER_STAGE  # Along a bent valley the decrement says too little.
         # An axis that turns flat this soon is no tie, but more than the precision can resolve.
         centred &= ~is_flat(point.geometry).any() | first.weak.any() | (width < unit * epsilon() ** 0.25)
         vector = point.params + problem.free * point.newton_step * centred
@@ -90,8 +93,9 @@ def _follow(search: Search, first: Outcome) -> _Path:
         if not under_trace():
             search.history.append(np.full(inner.steps - path.steps, value))
         # Along a tie the objective is level, and later stages only add rounding to the position.
-        is_early = (width > unit * epsilon() ** 0.4) & (point.decrement < xp.maximum(1e-3, 4 * point.rounding**2))
-        better = centred & (is_early | (value < path.value - 32 * epsilon() * abs(path.value)))
+        is_early = (width > unit * epsilon() ** 0.4) & (point.decrement < xp.maximum(0.01, 4 * point.rounding**2))
+        least_gain = 32 * epsilon() * abs(path.value) + _TILT * (not problem.kinks.noise)
+        better = centred & (is_early | (value < path.value - least_gain))
         best, lowest = choose(better, (stage, value), (path.best, path.value))
         is_lost = point.rounding > xp.where(width > unit * epsilon() ** 0.4, _MOST_ROUNDING, epsilon() ** 0.25)
         done = ~centred | is_lost | (width < 100 * epsilon() * typical) | inner.exhausted
@@ -124,18 +128,20 @@ def _conclude(search: Search, path: _Path) -> Outcome:
     problem, best, xp = search.problem, path.best, namespace(path)
     end, travel = _end(problem, best), -best.width * best.rate
     knot, slope = to_host(_corners(problem.softened().objective, end, problem.kinks.aligned))[:2]
-    held = problem.free & (slope > 0) & (abs(end - knot) <= 0.9 * abs(best.vector - knot))
+    # Deep inside a rounded kink, the way that a coordinate heads is only noise.
+    reach = xp.minimum(best.width / slope, xp.linalg.norm(best.point.geometry.basis, axis=1))
+    held = problem.free & (slope > 0) & (abs(end - knot) <= xp.maximum(0.9 * abs(best.vector - knot), reach))
     # The log of the distance to a bound falls by 2.3 a stage, or by half that where the slope is zero there.
     pinned = xp.where((travel < -0.1) & (problem.edges > 0), -1, (travel > 0.1) & (problem.edges > 1))
     pinned = pinned * (problem.free & ~problem.is_noise & ~held)
     for fence in fences(problem) if problem.is_boxed else ():
         is_there = (end - fence) / (best.vector - fence) <= 0.9
         held, knot = held | is_there, np.where(is_there, fence, knot)
-    if not under_trace() and held.any() and np.isfinite(axes := best.point.geometry.basis).all():
-        # The others make up for the rest of the way, which along a narrow valley is far from nothing.
-        sizes = np.linalg.norm(axes[held], axis=1)
-        end = end + problem.free * (axes @ np.linalg.lstsq(axes[held] / sizes[:, None], (knot - end)[held] / sizes)[0])
-    vector = cast(xp.where(held, knot, end - pinned * np.log(epsilon())))
+    vector = _placed(problem, best, end - pinned * np.log(epsilon()), held, knot)
+    if problem.kinks.noise and not under_trace():  # If rounding ended the path early, its line may cross a kink.
+        short = _placed(problem, best, best.vector - pinned * np.log(epsilon()), held, knot)
+        exact = search.beside(problem.softened())
+        vector = short if exact.at(short).value < exact.at(vector).value - _TILT else vector
     rest = problem.holding(held | (pinned != 0))
     if problem.kinks.noise or problem.kinks.slots != problem.kinks.aligned:
         outcome = _judge_on_kinks(search, rest, vector, best)
@@ -154,18 +160,31 @@ def _conclude(search: Search, path: _Path) -> Outcome:
     )
 
 
-_corners = jax.jit(corners_at, static_argnums=2)
+def _placed(problem: Problem, stage: _Stage, vector: Array, held: Array, knot: Array) -> Array:
+    """With the held coordinates on their corners. The others make up for that move, which a narrow valley needs."""
+    if not under_trace() and held.any() and np.isfinite(axes := stage.point.geometry.basis).all():
+        sizes = np.linalg.norm(axes[held], axis=1)
+        move = np.linalg.lstsq(axes[held] / sizes[:, None], (knot - vector)[held] / sizes)[0]
+        vector = vector + problem.free * (axes @ move)
+    return cast(namespace(vector, held).where(held, knot, vector))
 
 
-def _unbent(expected: Search, vector: Array, geometry: Geometry) -> Geometry:
-    """Less the curvature that the map to a bound makes of the prior's slope, which expected noise does not offset."""
+_corners = compiled(2)(corners_at)
+
+
+def _unbent(expected: Search, vector: Array, geometry: Geometry) -> tuple[Geometry, Array]:
+    """Less the curvature that the map to a bound makes of the prior's slope, which expected noise does not offset.
+
+    With it come the axes along which a heavy-tailed prior curves down more than the noise curves up.
+    """
     problem, xp = expected.problem, namespace(vector, geometry)
     slope, curvature = expected.look(vector, problem.free, Order.GAUSS_NEWTON, geometry)[1]
     bend = xp.where(problem.edges > 1, -xp.tanh(vector / 2), problem.edges) * (problem.free & ~problem.is_noise)
     extra = ~problem.free * sensitivities(geometry) ** 2 - bend * (slope @ geometry.root)
     values, vectors = xp.linalg.eigh(xp.nan_to_num(curvature + geometry.basis.T * extra @ geometry.basis))
     roots = abs(values) ** 0.5
-    return geometry._replace(basis=geometry.basis @ vectors / roots, root=roots[:, None] * vectors.T @ geometry.root)
+    basis, root = geometry.basis @ vectors / roots, roots[:, None] * vectors.T @ geometry.root
+    return geometry._replace(basis=basis, root=root), values < 0
 
 
 def _judge_on_kinks(search: Search, problem: Problem, vector: Array, best: _Stage) -> Outcome:
@@ -174,11 +193,12 @@ def _judge_on_kinks(search: Search, problem: Problem, vector: Array, best: _Stag
     expected, geometry = search.beside(problem.softened(prior=tie, expected=1.0)), identity(len(vector))
     for _ in range(3):  # Each look resolves half of the digits that the last one could not.
         geometry = expected.look(vector, problem.free, Order.GAUSS_NEWTON, geometry)[0].geometry
-    if problem.kinks.noise and problem.with_prior and may_hold((problem.edges > 0) & ~problem.is_noise):
-        geometry = choose(is_flat(geometry).any(), geometry, _unbent(expected, vector, geometry))
+    weak = is_flat(geometry)
+    if problem.kinks.noise and problem.objective.priors:
+        geometry, weak = choose(weak.any(), (geometry, weak), _unbent(expected, vector, geometry))
     point = search.beside(problem.softened()).at(vector)
     point = point._replace(geometry=geometry, slope=0 * point.slope)
-    weak, collapsed = is_flat(point.geometry), diagnosis.has_collapsed(problem, point.report, 0.0)
+    collapsed = diagnosis.has_collapsed(problem, point.report, 0.0)
     no_answer = diagnosis.is_degenerate(problem, point.report, problem.free, weak)
     status = diagnosis.first_that_holds(
         (collapsed & no_answer, Status.NO_OPTIMUM), (weak.any(), Status.NOT_IDENTIFIED), (collapsed, Status.EXACT_FIT)

@@ -82,6 +82,8 @@ def solve(search: Search, start: Array, tolerance: float | None) -> Outcome:
         # Near a true optimum the gain falls quadratically. On the way to infinity it falls by a constant factor.
         is_sharp = step.gain <= max(0.01 * gains[-2], _rounding(point, step))
         arrived = step.is_complete and step.gain <= max(nats if is_sharp else min(nats, 1e-9), _rounding(point, step))
+        if arrived and problem.is_boxed and len(step.chosen) < len(start) <= DENSE_UP_TO:
+            step = _step(problem, curvature, point, in_full=True)  # to see any tie that ends on a bound
         if arrived or search.exhausted or len(gains) > _MOST_STEPS or _is_saturated(problem, point):
             break
         if (lower := _line_search(problem, point, step)) is None:
@@ -114,8 +116,8 @@ def _evaluate(objective: Objective, vector: Array, aligned: frozenset[int]) -> t
     return value, Report(*report), gradient, corners_at(objective, vector, aligned)
 
 
-def _step(problem: Problem, curvature: Curvature, point: _Point) -> _Step:
-    chosen, is_complete = _working_set(problem, point)
+def _step(problem: Problem, curvature: Curvature, point: _Point, in_full: bool = False) -> _Step:
+    chosen, is_complete = (np.flatnonzero(problem.free), True) if in_full else _working_set(problem, point)
     origin, is_log = point.vector[chosen], problem.edges[chosen] > 0
     matrix, scale, is_convex = _convex(curvature.block(point.vector, chosen), is_log | problem.is_noise[chosen])
     knot, slope, lower, upper = (values[chosen] for values in point.corners)
@@ -155,7 +157,7 @@ def _working_set(problem: Problem, point: _Point) -> tuple[np.ndarray, bool]:
             f"has {inside.sum():,}. Tighten the Laplace prior, start from zeros, or use a Normal prior."
         )
     eagerness = np.maximum(*pull(point.vector, point.gradient, point.corners)) / np.where(slope > 0, slope, 1)
-    eager = np.flatnonzero(~inside & (eagerness > -1e-6 * (slope > 0)))
+    eager = np.flatnonzero(~inside & (eagerness > -1e-3 * (slope > 0)))
     room = max(64, int(inside.sum()))
     inside[eager[np.argsort(-eagerness[eager])[:room]]] = True
     inside[np.argmax(problem.free)] |= not inside.any()

@@ -15,6 +15,7 @@ from mapml.estimation.search import Outcome, Search
 from mapml.likelihoods import Gaussian
 from mapml.objective.curvature import Order
 from mapml.objective.distributions import sample_like
+from mapml.objective.parameters import _STEP_INSIDE
 from mapml.objective.problem import Problem
 from mapml.status import Status
 
@@ -23,6 +24,7 @@ _NUDGE = 0.02
 _SCOUTING_STEPS, _CRAWLING_STEPS = 150, 300
 _SCOUTING_WORK = 5e7  # rows times parameters squared, over all scouts: a few seconds
 _FEWEST_SCOUTS, _MOST_SCOUTS = 4, 16
+_NEARER = (5, 10, 20, 30, 45)
 _HOPS = (1.0, 0.5, 2.0, 0.25)
 
 
@@ -42,7 +44,7 @@ def best_attempt(
         return _regrouped(problem, attempt, first, key) if nudge else first, 1
     if not restarts:
         first = attempt(problem.start)
-        return _fenced(problem, _nudged(problem, attempt, first) if nudge else first), 1
+        return _within_bounds(problem, attempt, _nudged(problem, attempt, first) if nudge else first), 1
     starts = to_host(jnp.vstack([problem.start, spread(problem, restarts, as_key(key))]))
     if under_trace():
         stacked = jax.lax.map(attempt, starts)
@@ -104,12 +106,24 @@ def _nudged(problem: Problem, attempt: Callable[[Array], Attempt], best: Attempt
     return best
 
 
-def _fenced(problem: Problem, best: Attempt) -> Attempt:
-    if under_trace() or best.outcome.status <= Status.EXACT_FIT or not np.isfinite(best.outcome.value):
+def _within_bounds(problem: Problem, attempt: Callable[[Array], Attempt], best: Attempt) -> Attempt:
+    """Further tries at a fit that may have failed because of how its bounds are mapped away."""
+    if under_trace() or best.outcome.status <= Status.EXACT_FIT:
         return best
-    if not ((best.outcome.status == Status.STALLED or best.steps > _CRAWLING_STEPS) and fences.suits(problem)):
+    start = problem.start
+    # A start on a bound was moved a fixed way inside, which in the user's units may be very far.
+    if (moved := problem.free & (problem.edges == 1) & np.isclose(start, -_STEP_INSIDE)).any():
+        nearer = [cast(start - moved * further) for further in _NEARER]
+        values = np.array([Search(problem, 1).at(vector).value for vector in nearer])
+        start = nearer[np.argmax(values <= values.min() + 1)]
+        best = _better(best, attempt(start))
+    if best.outcome.status <= Status.EXACT_FIT or not np.isfinite(best.outcome.value):
         return best
-    outcome, search = fences.solve(problem)
+    is_plain = problem.is_linear and best.outcome.status != Status.STALLED and best.steps < _CRAWLING_STEPS
+    is_cut_short = best.outcome.status == Status.MAX_STEPS and best.steps < _CRAWLING_STEPS
+    if is_plain or is_cut_short or not fences.suits(problem):
+        return best
+    outcome, search = fences.solve(problem, start)
     rival = Attempt(
         false_modes.checked(problem, outcome), search.steps, np.fmin.accumulate(np.concatenate(search.history))
     )

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mapml.arrays import Array, Params, cast, namespace, to_host
+from mapml.compiling import compiled
 from mapml.estimation.search import Outcome
 from mapml.objective.curvature import pushed
 from mapml.objective.density import Objective
@@ -101,7 +102,7 @@ def _read_many(objective: Objective, priors: Any, *members: Array) -> Estimates:
     return jax.vmap(one)(priors, *members)
 
 
-@jax.jit
+@compiled()
 def _read_out(objective: Objective, vector: Array, pinned: Array, held: Array, axes: Array | None) -> Estimates:
     space = objective.space
 

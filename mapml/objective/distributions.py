@@ -38,8 +38,8 @@ def is_kinked(distribution: Any) -> bool:
 def log_density(distribution: Any, value: Array, check_support: bool = True) -> Array:
     """`log_prob`, and -inf outside the support, which NumPyro stops checking once under `jit`."""
     support = distribution.support
-    if rewrite := _REWRITTEN.get(type(inner := unwrapped(distribution))):
-        distribution = jax.tree.map(rewrite, distribution, is_leaf=lambda node: node is inner)
+    if type(inner := unwrapped(distribution)) in _REWRITTEN:
+        distribution = jax.tree.map(_Rewritten, distribution, is_leaf=lambda node: node is inner)
     discrete = support is not None and support.is_discrete
     log_prob = distribution.log_prob(jnp.asarray(value).astype(int) if discrete else value)
     if support is None or support is dist.constraints.real or not check_support:
@@ -95,11 +95,18 @@ def typical_value(distribution: Any) -> Array:
     return value + np.zeros(distribution.shape(), working_dtype())
 
 
-class _Bernoulli(dist.BernoulliLogits):
-    """NumPyro's gradient is off by a half at a logit of zero, where most fits start, and cancels in one tail."""
+class _Rewritten(dist.Distribution):
+    def __init__(self, original: Any) -> None:
+        self.original = original
+        super().__init__(original.batch_shape, validate_args=False)
 
     def log_prob(self, value: Array) -> Array:
-        return -_softplus(jnp.where(value > 0, -self.logits, self.logits))
+        return _REWRITTEN[type(self.original)](self.original, value)
+
+
+def _bernoulli(coin: Any, value: Array) -> Array:
+    """NumPyro's gradient is off by a half at a logit of zero, where most fits start, and cancels in one tail."""
+    return -_softplus(jnp.where(value > 0, -coin.logits, coin.logits))
 
 
 def _softplus_and_slope(z: Array) -> tuple[Array, Array]:
@@ -118,21 +125,23 @@ def _softplus_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
     return value, slope * tangents[0]
 
 
-class _StudentT(dist.StudentT):
+def _categorical(choice: Any, value: Array) -> Array:
+    """A shift of all the logits leaves their derivatives too, where a large one would round the curvature away."""
+    logits = choice.logits - choice.logits.max(axis=-1, keepdims=True)
+    return dist.CategoricalLogits(logits, validate_args=False).log_prob(value)
+
+
+def _student_t(t: Any, value: Array) -> Array:
     """NumPyro's rounding makes false modes on the way to the Normal."""
-
-    def log_prob(self, value: Array) -> Array:
-        constant = _log_rising(self.df / 2, 0.5) - jnp.log(self.scale * (2 * np.pi) ** 0.5)
-        return constant - (self.df + 1) / 2 * jnp.log1p(((value - self.loc) / self.scale) ** 2 / self.df)
+    constant = _log_rising(t.df / 2, 0.5) - jnp.log(t.scale * (2 * np.pi) ** 0.5)
+    return constant - (t.df + 1) / 2 * jnp.log1p(((value - t.loc) / t.scale) ** 2 / t.df)
 
 
-class _NegativeBinomial(dist.GammaPoisson):
+def _negative_binomial(counts: Any, value: Array) -> Array:
     """Likewise on the way to the Poisson."""
-
-    def log_prob(self, value: Array) -> Array:
-        shape, count = self.concentration, 1.0 * value
-        constant = _log_rising(shape, count) - gammaln(count + 1)
-        return constant + xlogy(count, shape / self.rate) - (shape + count) * jnp.log1p(1 / self.rate)
+    shape, rate, count = counts.concentration, counts.rate, 1.0 * value
+    constant = _log_rising(shape, count) - gammaln(count + 1)
+    return constant + xlogy(count, shape / rate) - (shape + count) * jnp.log1p(1 / rate)
 
 
 def _log_rising(base: Array, count: Array) -> Array:
@@ -148,10 +157,11 @@ def _log_rising(base: Array, count: Array) -> Array:
     return jnp.where(is_large, series, gammaln(small + count) - gammaln(small) - count * jnp.log(small))
 
 
-_REWRITTEN: dict[type, Callable[[Any], Any]] = {
-    dist.BernoulliLogits: lambda d: _Bernoulli(d.logits, validate_args=False),
-    dist.StudentT: lambda d: _StudentT(d.df, d.loc, d.scale, validate_args=False),
-} | dict.fromkeys(
-    (dist.GammaPoisson, dist.NegativeBinomial2, dist.NegativeBinomialProbs),
-    lambda d: _NegativeBinomial(d.concentration, d.rate, validate_args=False),
-)
+_REWRITTEN: dict[type, Callable[[Any, Array], Array]] = {
+    dist.BernoulliLogits: _bernoulli,
+    dist.CategoricalLogits: _categorical,
+    dist.StudentT: _student_t,
+    dist.GammaPoisson: _negative_binomial,
+    dist.NegativeBinomial2: _negative_binomial,
+    dist.NegativeBinomialProbs: _negative_binomial,
+}

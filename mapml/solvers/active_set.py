@@ -104,7 +104,7 @@ class ActiveSet:
             ends = np.where(step > 0, upper, lower)
             room = np.where(step != 0, (ends - at) / step, np.inf)
             share = min(room.min(), 1.0)
-            moving = room > share
+            moving = room > share * (1 + _SLACK)  # The ridge stops a step just short of a corner that is its goal.
             self.point[self.active] = np.where(moving, np.clip(at + share * step, lower, upper), ends)
             for position in np.flatnonzero(~moving)[::-1]:
                 self._drop(position)
