@@ -1,83 +1,83 @@
-"""Seeded random problems in awkward units, each judged independently by rank and linear programming."""
+"""A slice of `benchmarks/stress.py`: seeded problems in awkward units, each judged by an independent solver."""
 
-import os
-import warnings
+import dataclasses
 
-import numpy as np
-import numpyro.distributions as dist
 import pytest
-import scipy.optimize
-import scipy.special
-from support import custom_line
+from sweep import verdicts
+from sweep.problems import Structure, draw, structures
+from sweep.verdicts import Verdict, judge
 
-from mapml import Model, Status, fit_map, fit_ml, functions, likelihoods
-
-COUNT = int(os.environ.get("MAPML_RANDOM_PROBLEMS", "60"))
-ROWS, COLUMNS = 30, 4
-MEANS = {"gaussian": lambda f: f, "bernoulli": scipy.special.expit, "poisson": np.exp}
-VARIANCES = {"gaussian": np.ones_like, "bernoulli": lambda m: m * (1 - m), "poisson": lambda m: m}
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+SOUND = {Verdict.RIGHT, Verdict.RIGHTLY_FLAGGED}
 
 
-def random_problem(kind, random):
-    """Clean columns, targets and weights. Some columns are rare indicators, near copies or exact copies."""
-    z = random.normal(size=(ROWS, COLUMNS))
-    if random.random() < 0.4:
-        z[:, 0] = random.random(ROWS) < random.uniform(0.05, 0.5)
-    if random.random() < 0.4:
-        z[:, 1] = z[:, 2] + random.choice([0, 1e-1, 1e-3, 1e-5]) * z[:, 1]
-    signal = (
-        z @ random.normal(0, 10 ** random.uniform(-1, 0.5 if kind == "bernoulli" else 0), COLUMNS) + random.normal()
-    )
-    y = {
-        "gaussian": lambda: signal + random.normal(0, 10 ** random.uniform(-6, 1), ROWS),
-        "bernoulli": lambda: signal + random.logistic(size=ROWS) > 0,
-        "poisson": lambda: random.poisson(np.exp(signal)),
-    }[kind]()
-    return z, y * 1.0, random.integers(1, 10 ** random.integers(1, 4), ROWS) * 1.0
+@pytest.mark.parametrize(
+    "kind",
+    [
+        ("add", "gaussian", "flat"),
+        ("linear", "bernoulli", "flat"),
+        ("custom line", "poisson", "Normal"),
+        *(
+            pytest.param(kind, marks=pytest.mark.slow)
+            for kind in [("polynomial", "categorical", "Laplace"), ("linear", "laplace", "Uniform")]
+        ),
+    ],
+    ids=" ".join,
+)
+def test_the_verdict_the_optimum_and_the_errors_are_right(kind):
+    structure = Structure(*kind, rows=14, is_map=kind[2] != "flat", is_weighted=True, has_noise_prior=False)
+    found = {seed: judge(draw(structure, seed)) for seed in range(30)}
+    assert not {seed: words for seed, words in found.items() if words[0] not in SOUND}
+    assert sum(verdict == Verdict.RIGHT for verdict, _ in found.values()) >= 5
 
 
-def has_no_optimum(kind, design, y):
-    """Whether some direction improves a row's fit for ever and worsens none."""
-    if kind == "gaussian":
-        return False
-    left, values, _ = np.linalg.svd(design, full_matrices=False)
-    design = left[:, values > 1e-9]
-    gains = design * (2 * y - 1)[:, None] if kind == "bernoulli" else -design[y == 0]
-    still = {} if kind == "bernoulli" else {"A_eq": design[y > 0], "b_eq": np.zeros((y > 0).sum())}
-    return scipy.optimize.linprog(-gains.sum(0), -gains, np.zeros(len(gains)), bounds=(-1, 1), **still).fun < -1e-7
+def test_the_reference_catches_a_wrong_answer(monkeypatch):
+    problem = draw(Structure("add", "gaussian", "flat", 14, False, True, False), 1)
+    fit = verdicts.fitted(problem)
+    assert judge(problem)[0] == Verdict.RIGHT
+    moved = fit.params | {"sigma": fit.params["sigma"] * (1 + 0.1 * fit.std_errors["sigma"] / fit.params["sigma"])}
+    for changes in (
+        {"params": moved},
+        {"variances": 1.1 * fit.variances},
+        {"log_likelihood": fit.log_likelihood + 0.1},
+    ):
+        monkeypatch.setattr(verdicts, "fitted", lambda _, changes=changes: dataclasses.replace(fit, **changes))
+        assert judge(problem)[0] == Verdict.WRONG
 
 
-@pytest.mark.parametrize("with_prior", [False, True])
-@pytest.mark.parametrize("ready", [True, False])
-@pytest.mark.parametrize("kind", MEANS)
-def test_the_verdict_and_the_optimum_are_right(kind, ready, with_prior):
-    wrong = []
-    for seed in range(COUNT):
-        random = np.random.default_rng(seed)
-        z, y, weights = random_problem(kind, random)
-        units = 10 ** random.uniform(-6, 6, COLUMNS)
-        x = (z + random.choice([0, 1, 300], COLUMNS)) * units
-        parts = (
-            {"function": functions.linear()}
-            if ready
-            else {"function": custom_line, "init": {"coef": 0 * units, "intercept": 0}}
-        )
-        model = Model(likelihood=getattr(likelihoods, kind)(), prior={"coef": dist.Normal(0, 3 / units)}, **parts)
-        with warnings.catch_warnings(action="ignore"):
-            fit = (fit_map if with_prior else fit_ml)(model, x, y, weights=weights)
-
-        design = np.column_stack([np.ones(ROWS), z])
-        allowed = {Status.NO_OPTIMUM} if has_no_optimum(kind, design[:, : 1 if with_prior else None], y) else set()
-        if not with_prior and np.linalg.matrix_rank(design, 1e-9) <= COLUMNS:
-            allowed.add(Status.NOT_IDENTIFIED)
-        if fit.status not in (allowed or {Status.CONVERGED}):
-            wrong.append((seed, fit.status, allowed))
-        elif fit.converged:
-            mean, noise = MEANS[kind](x @ fit.params["coef"] + fit.params["intercept"]), fit.params.get("sigma", 1) ** 2
-            penalty = np.r_[0, np.full(COLUMNS, with_prior / 9)]
-            slope = design.T @ (weights * (mean - y)) / noise + penalty * np.r_[0, fit.params["coef"] * units]
-            rows = design * np.sqrt(weights * VARIANCES[kind](mean) / noise)[:, None]
-            root = np.linalg.qr(np.vstack([rows, np.diag(np.sqrt(penalty))]), mode="r")
-            if not np.linalg.norm(np.linalg.solve(root.T, slope)) < 1e-3:  # standard errors from the optimum
-                wrong.append((seed, "off the optimum"))
-    assert not wrong
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("seed", "expected"),
+    [
+        pytest.param((0, 5, 8), Verdict.RIGHT, id="a bounded prior that would call the signal noise"),
+        pytest.param((0, 9, 8), Verdict.RIGHT, id="a heavy-tailed prior with a mode at its centre"),
+        pytest.param((0, 23, 4), Verdict.RIGHT, id="a narrow valley that the map to a bound bends"),
+        pytest.param((0, 26, 4), Verdict.RIGHTLY_FLAGGED, id="a lasso's tie under Laplace noise"),
+        pytest.param((0, 29, 4), Verdict.RIGHT, id="errors of bounded parameters under Laplace noise"),
+        pytest.param((0, 29, 1), Verdict.RIGHT, id="Laplace noise in the last digits of y"),
+        pytest.param((0, 45, 9), Verdict.RIGHT, id="a saddle of a linear function"),
+        pytest.param((0, 70, 4), Verdict.RIGHTLY_FLAGGED, id="counts with no overdispersion"),
+        pytest.param((1, 12, 21), Verdict.RIGHTLY_FLAGGED, id="a curve that tends to a line"),
+        pytest.param((1, 18, 10), Verdict.RIGHT, id="df on its way back from infinity"),
+        pytest.param((1, 24, 0), Verdict.RIGHT, id="a trust region that stiff axes cramp"),
+        pytest.param((1, 26, 2), Verdict.RIGHT, id="heavy weights under Laplace noise"),
+        pytest.param((1, 62, 11), Verdict.RIGHT, id="a kink at the end of a narrow valley"),
+        pytest.param((1, 64, 11), Verdict.RIGHT, id="a coordinate that leaves one bound for the middle"),
+        pytest.param((2, 16, 12), Verdict.RIGHTLY_FLAGGED, id="a ridge between bounds"),
+        pytest.param((2, 28, 8), Verdict.RIGHT, id="Laplace noise in a bent valley"),
+        pytest.param((2, 35, 3), Verdict.RIGHT, id="a bound that nothing presses against"),
+        pytest.param((2, 42, 24), Verdict.RIGHT, id="a custom softmax far from the origin"),
+        pytest.param((2, 62, 8), Verdict.RIGHTLY_FLAGGED, id="a lasso's tie that rounding tilts"),
+        pytest.param((3, 10, 21), Verdict.RIGHTLY_FLAGGED, id="a ridge that ends on a bound"),
+        pytest.param((3, 28, 17), Verdict.RIGHT, id="a path that rounding ends before it is straight"),
+        pytest.param((3, 71, 0), Verdict.RIGHT, id="a start on a bound, in small units"),
+        pytest.param((4, 34, 16), Verdict.RIGHT, id="a coordinate so near its bound that it seems flat"),
+        pytest.param((4, 44, 0), Verdict.RIGHT, id="coordinates deep inside their kinks"),
+        pytest.param((4, 45, 17), Verdict.RIGHT, id="the curvature of a softmax whose logits shift a long way"),
+        pytest.param((5, 11, 32), Verdict.RIGHT, id="a bound that a narrow valley leads away from"),
+        pytest.param((5, 27, 14), Verdict.RIGHTLY_FLAGGED, id="a heavy tail that outweighs Laplace noise"),
+    ],
+)
+def test_problems_that_once_went_wrong(seed, expected):
+    verdict, grounds = judge(draw(list(structures(seed[0]))[seed[1]], seed))
+    assert verdict == expected, grounds
