@@ -17,7 +17,7 @@ from sweep.verdicts import Verdict, judge
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for the likelihoods and priors")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=6)
     parser.add_argument("--each", type=int, default=42, help="problems of each structure")
     options, counts = parser.parse_args(), collections.Counter()
     for number, structure in enumerate(structures(options.seed)):

@@ -57,8 +57,8 @@ def judge(
     )
     trusted = xp.where(arrived, _slope_along(point, axes * (~weak & ~saddle)), 0)
     outcome = accept(point._replace(slope=trusted), free, status)._replace(gap=point.decrement)
-    # Beside a weak axis even a tiny slope can make the last step a leap. It knows nothing of kinks either.
-    if may_hold(may_leap := (weak.any() | bool(problem.kinks.slots)) & ~collapsed):
+    # Beside a weak axis even a tiny slope can make the last step a leap. It knows nothing of corners either.
+    if may_hold(may_leap := (weak.any() | problem.has_corners) & ~collapsed):
         has_leapt = ~(search.at(outcome.vector).value < point.value + SAME_VALUE) & may_leap
         outcome = outcome._replace(vector=xp.where(has_leapt, point.params, outcome.vector))
     suspects = falling | astray | (collapsed & problem.is_noise)

@@ -12,6 +12,7 @@ from mapml.status import Status
 
 _ROUNDINGS = 30  # a column that rounding alone sets apart gives about 0.3
 _UNCURVED = (type(None), dist.Uniform, dist.Laplace, dist.Exponential)  # priors
+_LEVEL = 1e3  # a standard error, in widths of a box
 _VAGUE = 100.0  # a standard error, in the log of a parameter
 
 
@@ -54,8 +55,12 @@ def _redundant(problem: Problem, outcome: Outcome) -> Array:
 
 def _level(problem: Problem, outcome: Outcome) -> Array:
     """Axes so long that the objective is level from one bound to the other."""
-    is_between = problem.edges > 1
-    return (is_between[:, None] & (abs(outcome.axes) > _VAGUE**3)).any(axis=0) if may_hold(is_between) else np.False_
+    if not (problem.is_boxed or may_hold(problem.edges > 1)):
+        return np.False_
+    widths = problem.space.join([-np.subtract(*place.limits()) if place.boxed else np.inf for place in problem.regions])
+    # A logit's error is also large near either bound.
+    longest = namespace(problem.edges).where(problem.edges > 1, _LEVEL**2, _LEVEL * widths)
+    return (abs(outcome.axes) > longest[:, None]).any(axis=0)
 
 
 def _endless(problem: Problem, outcome: Outcome) -> Array:

@@ -9,11 +9,12 @@ import dataclasses
 import numpy as np
 
 from mapml.arrays import Array, cast, to_host
-from mapml.estimation import interior
+from mapml.estimation import false_modes, interior
 from mapml.estimation.search import Outcome, Search
 from mapml.objective.layout import DENSE_UP_TO
 from mapml.objective.problem import Problem
 from mapml.objective.regions import Region
+from mapml.status import Status
 
 _MOST_STEPS = 2000
 _BESIDE_THE_BOUND = 40.0
@@ -37,6 +38,9 @@ def solve(problem: Problem, start: Array) -> tuple[Outcome, Search]:
         edges=problem.edges * ~chosen,
     )
     found = interior.solve(search := Search(fenced, _MOST_STEPS), fenced.start, None)
+    found = false_modes.checked(fenced, found)
+    if (np.clip(found.vector, *interior.fences(fenced)) != found.vector).any():  # The last steps have no barrier.
+        found = found._replace(status=np.int32(Status.STALLED))
     return _mapped(fenced, found, chosen & (problem.edges > 0) & problem.free, start), search
 
 

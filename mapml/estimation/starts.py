@@ -124,9 +124,7 @@ def _within_bounds(problem: Problem, attempt: Callable[[Array], Attempt], best: 
     if is_plain or is_cut_short or not fences.suits(problem):
         return best
     outcome, search = fences.solve(problem, start)
-    rival = Attempt(
-        false_modes.checked(problem, outcome), search.steps, np.fmin.accumulate(np.concatenate(search.history))
-    )
+    rival = Attempt(outcome, search.steps, np.fmin.accumulate(np.concatenate(search.history)))
     return _better(best, rival) if rival.outcome.status == Status.CONVERGED else best
 
 

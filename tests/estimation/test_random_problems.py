@@ -81,3 +81,10 @@ def test_the_reference_catches_a_wrong_answer(monkeypatch):
 def test_problems_that_once_went_wrong(seed, expected):
     verdict, grounds = judge(draw(list(structures(seed[0]))[seed[1]], seed))
     assert verdict == expected, grounds
+
+
+@pytest.mark.slow
+def test_a_box_across_which_the_objective_is_level_is_not_left():
+    problem = draw(list(structures(6))[40], (6, 40, 11))
+    fit = verdicts.fitted(problem)
+    assert not fit.converged and (abs(fit.params["coef"]) <= problem.scale[:, 0]).all()
