@@ -66,6 +66,7 @@ class _Step(NamedTuple):
     corners: Corners
 
 
+@one_blas_thread()  # NumPy's, SciPy's and XLA's pools would spin against each other.
 def solve(search: Search, start: Array, tolerance: float | None) -> Outcome:
     """`search.problem` must be softened, if only by nothing. Anything but a plain optimum is a rough verdict."""
     problem, curvature = search.problem, Curvature(search.problem)
@@ -127,9 +128,8 @@ def _step(problem: Problem, curvature: Curvature, point: _Point, in_full: bool =
     # Freeing a few coordinates from their corners is far cheaper than putting many back.
     crowded = (~on_corner(origin, corners)).sum() > problem.data.y.size
     cornered = (slope > 0) | np.isfinite(lower)
-    with one_blas_thread():
-        solver = ActiveSet(local, np.where(crowded & cornered, np.clip(knot, corners.lower, corners.upper), origin))
-        is_complete &= solver.minimise(corners)
+    solver = ActiveSet(local, np.where(crowded & cornered, np.clip(knot, corners.lower, corners.upper), origin))
+    is_complete &= solver.minimise(corners)
     move, target = solver.point - origin, point.vector.copy()
     target[chosen] = solver.point
     gain = slope @ (abs(origin - knot) - abs(solver.point - knot)) - move @ (local.slope + matrix @ move / 2)
