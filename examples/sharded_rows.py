@@ -68,6 +68,7 @@ if __name__ == "__main__":
     parser.add_argument("--processes", type=int, default=2)
     parser.add_argument("--process", type=int, default=0, help="which of them this is")
     parser.add_argument("--coordinator", help="host:port of process 0; without it, all are started on this machine")
+    parser.add_argument("--quick", action="store_const", const=1000, dest="rows", help="1,000 rows for each process")
     arguments = parser.parse_args()
     if arguments.processes > 1 and arguments.coordinator is None:
         start_processes(arguments.processes)

@@ -12,6 +12,7 @@ import numpy as np
 from mapml.arrays import Array, Tree, record, static, under_trace
 
 _SMALL_BYTES = 1 << 21
+_MOST_PROGRAMS = 64  # of each function
 _PACK_UP_TO = 4096  # numbers in one array
 # XLA's older code generator compiles in half the time, and is slower only on large arrays. Later versions lack it.
 _SOONER = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
@@ -25,12 +26,8 @@ class Compiled:
     def __init__(self, function: Callable[..., Any], static_argnums: tuple[int, ...] = ()) -> None:
         self._function, self._static = function, static_argnums
         self.plain = jax.jit(function, static_argnums=static_argnums)
-
-        @functools.wraps(function)
-        def packed(signature: Any, *arrays: Any) -> Any:
-            return self._on_packed(signature, *arrays)
-
-        self._packed = jax.jit(packed, static_argnums=0, compiler_options=_SOONER)
+        # Evicting a program frees its code, so sizes that cannot share one do not fill memory.
+        self._packed = functools.lru_cache(maxsize=_MOST_PROGRAMS)(self._program_for)
 
     def __call__(self, *args: Any) -> Any:
         leaves, structure = jax.tree.flatten([arg for i, arg in enumerate(args) if i not in self._static])
@@ -48,8 +45,13 @@ class Compiled:
         if under_trace():
             return self.plain(*args)
         signature = structure, tuple(kinds), tuple(args[i] for i in self._static)
-        cells, rest = self._packed(signature, np.concatenate([np.zeros(0), *small], axis=None, dtype=dtype), others)
+        program = self._packed(signature, *map(np.shape, others))
+        cells, rest = program(np.concatenate([np.zeros(0), *small], axis=None, dtype=dtype), others)
         return cells.structure.unflatten(_unpacked(np.asarray(cells.values), cells.kinds, map(np.asarray, rest)))
+
+    def _program_for(self, signature: Any, *shapes: tuple[int, ...]) -> Callable[..., Any]:
+        packed = functools.wraps(self._function)(lambda *arrays: self._on_packed(signature, *arrays))
+        return jax.jit(packed, compiler_options=_SOONER)
 
     def _on_packed(self, signature: Any, cells: Array, others: list[Array]) -> tuple["_Packed", list[Array]]:
         structure, kinds, fixed = signature

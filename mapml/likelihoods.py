@@ -282,8 +282,8 @@ def _hot_column(y: Array) -> Array:
 
 def _class_counts(rows: tuple[Array, Array | None], positions: Array) -> Array:
     y, weights = rows
-    members = y[:, None] == positions
-    return members.sum(axis=0, dtype=float) if weights is None else weights @ members
+    members = positions[:, None] == y
+    return members.sum(axis=1) * 1.0 if weights is None else members @ weights
 
 
 def _spread(y: Array, weights: Array | None) -> Array:

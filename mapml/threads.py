@@ -17,7 +17,7 @@ from mapml.arrays import Array, is_traced, namespace, precision, working_dtype
 T = TypeVar("T")
 
 _CELLS_PER_STRETCH = 1 << 17  # stays in a core's cache
-_STRETCHES_PER_THREAD = 16
+_STRETCHES_PER_THREAD = 3
 _LOCK = threading.Lock()
 _LIMITS: list[Any] = []
 

@@ -17,6 +17,7 @@ from mapml.objective.problem import Problem, pose
 from mapml.objective.scaling import prepared
 from mapml.results.fit import Fit
 from mapml.status import Status
+from mapml.threads import one_blas_thread
 
 
 def fit_ml(
@@ -99,7 +100,7 @@ def fit_map(
 
 
 def _fit(model: Model, data: tuple[Any, ...], options: Options, dtype: Any, std_errors: bool, with_prior: bool) -> Fit:
-    with prepared(model, data, dtype, options.in_batches) as (model, rows):
+    with one_blas_thread(), prepared(model, data, dtype, options.in_batches) as (model, rows):
         own_optimizer = options.optimizer is not None
         boxed = not (own_optimizer or options.in_batches or networks_in(model))
         rows, level = offsets.taken_out(model, rows)

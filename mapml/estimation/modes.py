@@ -22,6 +22,7 @@ from mapml.objective.problem import Problem
 from mapml.objective.scaling import Scales
 from mapml.progress import progress_bar
 from mapml.status import Status
+from mapml.threads import one_blas_thread
 
 MAX_STEPS = 10_000
 _RETRIES = 2
@@ -60,7 +61,8 @@ class Options:
 def find_mode(problem: Problem, options: Options) -> tuple[Attempt, Array]:
     """The best attempt, and how many starts agreed with it."""
     search = _from_random_starts if options.in_batches or networks_in(problem.model) else _from_the_start
-    best, agreeing = search(problem, options)
+    with one_blas_thread():
+        best, agreeing = search(problem, options)
     # A runaway may end where the density overflows. Anything else that does so never left its start.
     if not under_trace() and not np.isfinite(best.outcome.value) and best.outcome.status != Status.NO_OPTIMUM:
         raise InputError(f"{messages.bad_start(problem)}{rounding.doubt(problem)}")

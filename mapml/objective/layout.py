@@ -12,10 +12,11 @@ from mapml.arrays import Array, Tree, cast, is_distant, namespace, under_trace, 
 from mapml.data import Data
 from mapml.devices import split_of
 from mapml.errors import InputError
+from mapml.groups import Grouped
 from mapml.model import Model
 from mapml.networks import networks_in
 from mapml.objective import design as linear
-from mapml.objective.parts import Parts, examine
+from mapml.objective.parts import Parts
 from mapml.objective.programs import equations
 from mapml.objective.rows import Block, Rows, lay_out, padded, padded_count
 from mapml.objective.space import Space
@@ -26,6 +27,7 @@ DENSE_UP_TO = 1000  # parameters; above it no Hessian is formed
 _CELLS_PER_BLOCK = 1 << 19
 _MOST_ROWS_PER_BLOCK = 1 << 13  # so that narrow rows stay in one core's cache
 _CELLS_ON_AN_ACCELERATOR, _ROWS_ON_AN_ACCELERATOR = 1 << 26, 1 << 20
+_COPY_UP_TO_BYTES = 1 << 24
 _MOST_JACOBIAN_CELLS = 1 << 28
 _SAMPLE_ROWS_PER_PARAMETER = 160
 
@@ -53,7 +55,7 @@ def arrange(parts: Parts, space: Space, data: Data, table: Array | None) -> Layo
         table, centre = (table, centre) if mixed is None else (mixed, 0 * centre)
     if compressed:
         return Layout(parts, cast(space), lay_out(cast(Block(None, table, y, weights)), len(y)), None)
-    if table.size <= _CELLS_PER_BLOCK or table.itemsize > working_dtype().itemsize:
+    if table.itemsize > working_dtype().itemsize:
         return _in_blocks(parts, space, data, linear.centred(table, centre), None)
     return _in_blocks(parts, space, data, table, cast(centre))
 
@@ -86,21 +88,25 @@ def _in_blocks(parts: Parts, space: Space, data: Data, table: Array | None, cent
     is_small = count <= max(block, min(_CELLS_PER_BLOCK / cells, linear.POLISH_UP_TO_ROWS)) and shares == 1
     if under_trace():
         return Layout(parts, space, lay_out(columns, count, centre), None)
-    if is_small and parts.is_ready and not is_distant(columns):
-        size = padded_count(count)
-        return Layout(parts, space, lay_out(padded(columns, size), size, centre), None)
-    if is_small or not parts.is_rowwise():
+    # Rows that are few enough to copy are padded, so that nearby sizes share a compiled program.
+    is_copied = not is_distant(columns) and sum(a.nbytes for a in jax.tree.leaves(columns)) <= _COPY_UP_TO_BYTES
+    size = count if not is_copied or isinstance(parts.model.function, Grouped) else padded_count(count)
+    size = min(size, linear.POLISH_UP_TO_ROWS) if count <= linear.POLISH_UP_TO_ROWS else size
+    if is_small or size <= linear.POLISH_UP_TO_ROWS:
+        block = size // shares if is_small else min(block, -(-size // shares // -(-size // shares // block)))
+    block = min(block, size // shares)
+    if (in_blocks := parts if block == count else parts.resized(block)) is None:
         _check_room(parts, space, columns, cells / shares)
         return Layout(parts, space, lay_out(columns, count, centre), None)
 
-    block, sample = min(block, count // shares), None
-    step = (min(block, _MOST_ROWS_PER_BLOCK) if parts.is_ready else block) * shares  # A trace has one size.
-    size = step * -(-max(8192, _SAMPLE_ROWS_PER_PARAMETER * space.size) // step)
-    if count > max(linear.POLISH_UP_TO_ROWS, 3 * size) and _is_dense(parts, space) and is_roomy(8 * size * cells):
-        few = sampled(columns, size)
-        weights = cast(derived(_reweighted, (few.y, few.weights), count / size))
-        sample = lay_out(few._replace(weights=weights), min(block, size // shares), centre)
-    return Layout(examine(parts.model, parts.params, data, block), space, lay_out(columns, block, centre), sample)
+    sample, step = None, (min(block, _MOST_ROWS_PER_BLOCK) if parts.is_ready else block) * shares
+    wanted = step * -(-max(8192, _SAMPLE_ROWS_PER_PARAMETER * space.size) // step)
+    if count > max(linear.POLISH_UP_TO_ROWS, 3 * wanted) and _is_dense(parts, space) and is_roomy(8 * wanted * cells):
+        few = sampled(columns, wanted)
+        weights = cast(derived(_reweighted, (few.y, few.weights), count / wanted))
+        sample = lay_out(few._replace(weights=weights), min(block, wanted // shares), centre)
+    rows = padded(columns, size, block, centre) if is_copied else lay_out(columns, block, centre)
+    return Layout(in_blocks, space, rows, sample)
 
 
 def _rows_per_block(cells: float, columns: Block) -> int:

@@ -1,6 +1,7 @@
 """What can be learnt of a model's function and likelihood from their traces."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -9,13 +10,14 @@ import numpy as np
 import numpyro.distributions as dist
 
 from mapml import likelihoods
-from mapml.arrays import Array, Params, Tree, cast, is_distant, under_trace
+from mapml.arrays import Array, Params, Tree, cast, under_trace
 from mapml.data import Data
 from mapml.devices import arrays_of, split_of
 from mapml.model import Model, ReadyFunction, ReadyLikelihood
 from mapml.networks import Network
 from mapml.objective.distributions import check_likelihood, is_kinked, is_location_scale, unwrapped
 from mapml.objective.independence import is_rowwise
+from mapml.objective.rows import padded_count
 from mapml.objective.tracing import Traced, call, check_indices, convert, dtypes_for, spec, trace
 from mapml.passes import spread_sample, take
 from mapml.threads import stretches
@@ -94,6 +96,38 @@ class Parts:
             return False
         return self.function is None or model.rowwise or is_rowwise(model.function, count, self.params, self.x)
 
+    def resized(self, rows: int) -> "Parts | None":
+        """The same parts for blocks of `rows` rows, or None if rows may not be split or added.
+
+        Code with the same trace does the same to these rows, so the proof and the new trace are kept for it.
+        """
+        x, outputs = jax.tree.map(
+            lambda a: spec(a, rows) if a.shape[:1] == self.y_shape[:1] else a, (self.x, self.outputs)
+        )
+        code = {role: part for role in ("function", "likelihood") if isinstance(part := getattr(self, role), Traced)}
+        known = _known(tuple((role, t.program, t.result) for role, t in code.items()), self.model.rowwise, rows)
+        if code and not known:
+            known.append(self._traces_at(rows, code))
+        if code and known[0] is None:
+            return None
+        traces: Any = {role: dataclasses.replace(t, **known[0][role]) for role, t in code.items()}
+        return dataclasses.replace(self, x=x, outputs=outputs, y_shape=(rows, *self.y_shape[1:]), **traces)
+
+    def _traces_at(self, rows: int, code: dict[str, Traced]) -> dict[str, dict[str, Any]] | None:
+        if not self.is_rowwise():
+            return None
+        try:
+            other = trace_parts(self.model, self.params, self.x, rows)
+            other.check((rows, *self.y_shape[1:]), weighted=True)
+        except Exception:  # It traced at the real size, so it holds an array of that size, whatever the user said.
+            return None
+        traces = {role: getattr(other, role) for role in code}
+        if any(
+            list(map(np.shape, t.captured)) != list(map(np.shape, code[role].captured)) for role, t in traces.items()
+        ):
+            return None
+        return {role: {"program": t.program, "result": t.result} for role, t in traces.items()}
+
     def softmax_shifts(self, start: Params, x: Tree, candidates: list[int]) -> set[int]:
         """The leaves among `candidates` to which adding a constant across classes changes no probability."""
         if not isinstance(self.likelihood, likelihoods.Categorical | Traced):
@@ -131,18 +165,24 @@ class Parts:
         return self.likelihood.shapes().event_dim == len(self.y_shape)
 
 
+@functools.lru_cache(maxsize=64)
+def _known(*key: Any) -> list[Any]:
+    return []
+
+
 def check_all_indices(parts: Parts, x: Tree) -> None:
-    """`check_indices` on every row. A file is taken a stretch at a time, if its rows can be."""
+    """`check_indices` on every row. They are taken a stretch at a time, if they can be."""
     if (function := parts.function) is None or all(leaf.dtype.kind != "i" for leaf in jax.tree.leaves(parts.x)):
         return None
     x = convert(x, parts.x)
-    if split_of(x) or not is_distant(x):
+    if split_of(x) or under_trace():
         return check_indices(function, parts.params, arrays_of(x))
     count = parts.y_shape[0]
-    size = min(stretches(max(jax.tree.leaves(x), key=lambda a: a.size))[0].stop, count) if parts.is_rowwise() else count
-    function = trace_parts(parts.model, parts.params, x, size).function or function
+    size = min(stretches(max(jax.tree.leaves(x), key=lambda a: a.size))[0].stop, padded_count(count))
+    if (some := parts.resized(size)) is None:
+        some, size = parts, count
     for first in range(0, count, size):
-        check_indices(function, parts.params, take(x, np.arange(first, first + size) % count))
+        check_indices(some.function or function, parts.params, take(x, np.arange(first, first + size) % count))
     return None
 
 

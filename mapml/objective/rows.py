@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mapml.arrays import Array, Tree, as_array, is_traced, record, static, working_dtype
+from mapml.arrays import Array, Tree, is_traced, record, static, working_dtype
 from mapml.devices import Split, arrays_of, split_of
-from mapml.objective.streams import ALIGNMENT, Stream, Window
+from mapml.objective.streams import ALIGNMENT, Stream, Window, aligned
 from mapml.passes import Lazy, spread_sample, take, together  # noqa: F401
 
 T = TypeVar("T")
@@ -153,13 +153,23 @@ def lay_out(columns: Block, block: int, centre: Array | None = None) -> Rows:
     return Rows(jax.device_put(jax.tree.map(stored, columns)), margins, centre, count, block)
 
 
-def padded(columns: Block, count: int) -> Block:
-    """The same rows, repeated at no weight up to `count`, so that nearby sizes share a compiled program."""
+def padded(columns: Block, count: int, block: int, centre: Array | None) -> Rows:
+    """A centred copy of the rows, repeated at no weight up to `count`."""
     rows = len(columns.y)
-    positions = np.arange(count)
-    longer = take(columns, positions % rows)
-    weights = (positions < rows) * (1.0 if longer.weights is None else longer.weights)
-    return longer._replace(weights=as_array(weights, columns.y.dtype))
+
+    def copied(column: np.ndarray, centre: Array | None = None) -> Array:
+        longer = aligned((count, *column.shape[1:]), column.dtype if centre is None else working_dtype())
+        if centre is None:
+            longer[:rows] = column
+        else:
+            np.subtract(column, centre, out=longer[:rows])
+        longer[rows:] = longer[np.arange(count - rows) % rows]
+        return jax.device_put(longer) if _is_large(longer) else longer
+
+    weights = np.zeros(count, columns.y.dtype)
+    weights[:rows] = 1 if columns.weights is None else columns.weights
+    features = None if columns.features is None else copied(columns.features, centre)
+    return Rows(Block(jax.tree.map(copied, columns.x), features, copied(columns.y), weights), None, None, count, block)
 
 
 def padded_count(rows: int) -> int:

@@ -70,6 +70,13 @@ class Stream:
         return jax.lax.bitcast_convert_type(rows, self.dtype) if is_wide else rows
 
 
+def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An empty array that XLA can read in place."""
+    size = math.prod(shape) * dtype.itemsize
+    room = np.empty(size + ALIGNMENT, np.uint8)
+    return room[-room.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
+
+
 def _run(count: int, number: Array, halves: Array) -> np.ndarray:
     first = _joined(halves)
     return _narrow(_OPEN[int(number)][first : first + count])

@@ -13,6 +13,7 @@ import numpy as np
 from jax.experimental import checkify
 
 from mapml.arrays import Params, Tree, as_array, is_traced, record, static, to_host, working_dtype
+from mapml.compiling import compiled
 from mapml.errors import InputError, listing, suggestion
 from mapml.objective.programs import Program, interned
 
@@ -162,6 +163,6 @@ def check_indices(function: Traced, params: Params, x: Tree) -> None:
         raise InputError(f"The function uses x as an index, and found {message} Indices count from 0.")
 
 
-@jax.jit
+@compiled()
 def _index_error(function: Traced, params: Params, x: Tree) -> Any:
     return checkify.checkify(lambda: function(params, x), checkify.index_checks)()[0]

@@ -12,6 +12,7 @@ import scipy.special
 
 from mapml import memory
 from mapml.arrays import Array, Params, cast, to_host, under_trace, working_dtype
+from mapml.compiling import compiled
 from mapml.errors import InputError
 from mapml.estimation import offsets
 from mapml.estimation.search import Outcome
@@ -22,6 +23,7 @@ from mapml.objective.problem import Problem, pose
 from mapml.objective.scaling import prepared
 from mapml.objective.space import Space
 from mapml.results.form import Form
+from mapml.threads import one_blas_thread
 
 _FEWEST_TO_CENTRE = 50  # draws; centring fewer would visibly narrow them
 
@@ -55,7 +57,9 @@ def posterior_problem(
         raise InputError("fit_laplace and sample_posterior cannot run under jit or vmap; they compile by themselves.")
     with prepared(model, (x, y, weights), dtype, in_batches or is_fitted) as (model, data):
         data, level = (data, None) if is_fitted else offsets.taken_out(model, data)
-        yield dataclasses.replace(pose(model, data, with_prior=True).over_coordinates(), level=level)
+        with one_blas_thread():
+            problem = pose(model, data, with_prior=True).over_coordinates()
+        yield dataclasses.replace(problem, level=level)
 
 
 def check_room(problem: Problem, draws: int, copies: int) -> None:
@@ -96,7 +100,7 @@ def read_out(problem: Problem, vectors: Array) -> tuple[Params, Form]:
     return params, form_of(problem, affine)
 
 
-@jax.jit
+@compiled()
 def _decode(space: Space, vectors: Array) -> tuple[Params, Any]:
     def one(vector: Array) -> tuple[Params, Any]:
         decoded = space.decode(vector)

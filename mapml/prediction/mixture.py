@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpyro.distributions as dist
 
 from mapml.arrays import Array, Params, Tree, record, static
+from mapml.compiling import compiled
 from mapml.objective.distributions import row_log_densities, sample_like, unwrapped
 from mapml.objective.programs import equations
 from mapml.objective.tracing import Traced
@@ -104,14 +105,14 @@ def is_categorical(distribution: Any) -> bool:
     return isinstance(distribution, dist.CategoricalLogits | dist.CategoricalProbs)
 
 
-@jax.jit
+@compiled()
 def mean(mixture: Mixture) -> Array:
     if mixture.has(lambda d: d.mean):
         return mixture.average(mixture.expectation)
     return mixture.average(lambda i: mixture.simulated(i, jax.random.key(0)) * 1.0, SIMULATIONS)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@compiled(2)
 def std(mixture: Mixture, centre: Array, noise: bool) -> Array:
     if noise and not mixture.has(lambda d: (d.mean, d.variance)):
         return jnp.sqrt(mixture.average(lambda i: (mixture.simulated(i, jax.random.key(0)) - centre) ** 2, SIMULATIONS))
@@ -124,12 +125,12 @@ def std(mixture: Mixture, centre: Array, noise: bool) -> Array:
     return jnp.sqrt(mixture.average(variance))
 
 
-@jax.jit
+@compiled()
 def log_prob(mixture: Mixture, y: Array) -> Array:
     return mixture.log_average(lambda draw: row_log_densities(mixture.component(draw), y))
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@compiled(2, 3)
 def sample(mixture: Mixture, key: Array, count: int, noise: bool) -> Array:
     """Each sample takes one draw for all its rows, so it shows how they vary together."""
     pick_key, noise_key = jax.random.split(key)

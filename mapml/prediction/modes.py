@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from mapml.arrays import Array
+from mapml.compiling import compiled
 from mapml.mixtures import NormalMixture
 from mapml.prediction.mixture import Mixture
 
@@ -21,7 +22,7 @@ class Modes(NamedTuple):
     covariances: Array  # (rows, K, D, D); None unless the likelihood correlates targets
 
 
-@jax.jit
+@compiled()
 def modes(mixture: Mixture) -> Modes:
     first = mixture.component(0)
     found = _of_draw(first)

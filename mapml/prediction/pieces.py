@@ -8,25 +8,27 @@ import jax
 import numpy as np
 
 from mapml import memory
-from mapml.arrays import Array, Tree, cast, is_distant, is_traced, to_host
+from mapml.arrays import Array, Tree, cast, is_distant, to_host, under_trace
 from mapml.data import row_count
 from mapml.devices import Split, arrays_of, split_of
 from mapml.objective.design import Affine
 from mapml.objective.features import splits_rows
 from mapml.objective.layout import widest_row
 from mapml.objective.parts import Parts
+from mapml.objective.rows import padded_count
 from mapml.objective.tracing import convert
-from mapml.passes import take
+from mapml.passes import at_hand, take
 from mapml.prediction.mixture import Mixture
 from mapml.results.form import Form
 
 _CELLS_PER_PIECE = 1 << 22
+_EXACT_UP_TO = 1  # a single row is the commonest request, and may be a costly one
 _WORK_PER_PIECE = 1 << 24  # rows times draws, so that Ctrl-C gets a turn
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Pieces:
-    """All the rows, where a `Mixture` holds only the first `size` of them."""
+    """All the rows, where a `Mixture` holds `size`: the first of them, or all and some padding."""
 
     x: Tree
     size: int
@@ -40,25 +42,30 @@ class Pieces:
         return dataclasses.replace(like, x=x, features=features, first_row=np.uint32(first % 2**32))
 
 
-def rows_per_piece(form: Form, parts: Parts, x: Tree, slopes: Array | None, draws: int) -> int | None:
-    """All of them, unless they are many and known to be independent."""
+def parts_for_a_piece(form: Form, parts: Parts, x: Tree, slopes: Array | None, draws: int) -> Parts:
+    """Of independent rows, many are split, and a few are padded so that nearby sizes share a compiled program."""
     rows = row_count(x)
-    if rows is None or rows <= 64 or split_of(x) or is_traced(x, parts.params):
-        return rows
+    if rows is None or split_of(x) or under_trace():
+        return parts
     width = widest_row(form.model, parts.function, parts.x)
     if slopes is not None:  # A linearised function has its features for each output.
         outputs = sum(leaf.size for leaf in jax.tree.leaves(parts.outputs)) // rows
         width = max(outputs, slopes.shape[1] * (1 if isinstance(form.affine, Affine) else outputs), 1)
     cells = _CELLS_PER_PIECE // (8 if is_distant(x) else 1)
     size = max(min(cells // max(width, 4), _WORK_PER_PIECE // draws), 64)
-    if rows <= (size if is_distant(x) else 2 * size):
-        return rows
+    if rows <= size:
+        return parts if rows <= _EXACT_UP_TO else parts.resized(padded_count(rows)) or parts
     is_split = not isinstance(form.affine, Affine) or splits_rows(form.affine.terms, x, form.model.rowwise)
-    if is_split and parts.is_rowwise():
-        return size
+    if is_split and (piece := parts.resized(size)):
+        return piece
     remedy = "If row i of the outputs depends on row i of x alone, pass Model(..., rowwise=True)."
     memory.require(16 * rows * width, f"Predicting {rows:,} rows at once", remedy)
-    return rows
+    return parts
+
+
+def lengthened(tree: Tree, size: int) -> Tree:
+    """With the last row repeated up to `size`."""
+    return jax.tree.map(lambda a: a if len(a) == size else a.take(np.arange(size), axis=0, mode="clip"), tree)
 
 
 def over_rows(
@@ -71,6 +78,9 @@ def over_rows(
         shared_out = [a if is_distant(a) else rest.from_own_rows(cast(a)) for a in per_row]
         return jax.tree.map(lambda a: rest.own_rows(a, axis), summary(mixture, *arrays_of(cast(shared_out))))
     rows, results = row_count(rest.x) or 0, None
+    if rows < rest.size:
+        found = to_host(summary(mixture, *lengthened(cast(at_hand(per_row)), rest.size)))
+        return jax.tree.map(lambda a: a[(*[slice(None)] * axis, slice(rows))], found)
 
     def allocated(piece: np.ndarray) -> np.ndarray:
         memory.require(piece.nbytes * rows / rest.size, f"These predictions for {rows:,} rows", "Predict fewer rows.")
@@ -78,7 +88,7 @@ def over_rows(
 
     for first in np.minimum(range(0, rows, rest.size), rows - rest.size).tolist():  # The last is moved back to fit.
         run: Any = slice(first, first + rest.size)
-        found = to_host(summary(rest.at(first, mixture), *cast(take(per_row, run))))
+        found = to_host(summary(rest.at(first, mixture) if first else mixture, *cast(take(per_row, run))))
         results = results if first else jax.tree.map(allocated, found)
         for whole, piece in zip(jax.tree.leaves(results), jax.tree.leaves(found), strict=True):
             whole.swapaxes(0, axis)[run] = piece.swapaxes(0, axis)

@@ -26,7 +26,7 @@ from mapml.passes import at_hand, left_in_place, take, together
 from mapml.prediction import mixture as mixtures
 from mapml.prediction.mixture import Mixture
 from mapml.prediction.modes import Modes, modes
-from mapml.prediction.pieces import Pieces, over_rows, rows_per_piece
+from mapml.prediction.pieces import Pieces, lengthened, over_rows, parts_for_a_piece
 from mapml.prediction.quantiles import quantiles
 from mapml.results.form import Result, upper_tail
 from mapml.results.tables import Table, Tabular
@@ -53,19 +53,21 @@ def predict(result: Result, x: Any, noise: bool = True) -> "Prediction":
             parts = dataclasses.replace(parts, y_shape=(rows, *form.target_shape))
             parts.check(parts.y_shape, weighted=False)
             check_all_indices(parts, x)
-        rest: Pieces | Split | None = split_of(x)
         slopes = None if affine is None else affine[0]
-        if (size := rows_per_piece(form, parts, x, slopes, len(jax.tree.leaves((affine, params))[0]))) and size != rows:
-            rest = Pieces(x, size, form, slopes)
-            x, parts = take(x, slice(size)), trace_parts(form.model, one, x, size)
-        elif rest is None:
-            x = at_hand(x)
+        parts = parts_for_a_piece(form, parts, x, slopes, len(jax.tree.leaves((affine, params))[0]))
+        size = rows and parts.y_shape[0]
+        rest = Pieces(x, size, form, slopes) if size and size != rows else split_of(x)
+        is_split = bool(rows and size and size < rows)
+        x = x if isinstance(rest, Split) else take(x, slice(size)) if is_split else at_hand(x)
         features = None
         if form.affine is not None:
             features, slopes = cast(form.affine.inputs(x, slopes))
             affine = slopes, affine[1]
         x, features = arrays_of((None if parts.x is None else convert(x, parts.x), features))
-        mixture = Mixture(parts.function, parts.likelihood, params, affine, x, features, form.target_shape)
+        if isinstance(rest, Pieces):
+            x, features = lengthened((x, features), rest.size)
+        first_row = np.uint32(0) if is_split else None
+        mixture = Mixture(parts.function, parts.likelihood, params, affine, x, features, form.target_shape, first_row)
         if size is None:  # The model alone says whether it describes one row or all of them.
             own = jax.eval_shape(lambda m: m.component(0), mixture).shape()
             shape = own if len(own) > len(form.target_shape) else form.target_shape

@@ -1,6 +1,5 @@
 """Quantiles of a predictive mixture, by root-finding on its CDF, which needs no memory per draw."""
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ import numpyro.distributions as dist
 from jax.scipy.special import gammaln, ndtri
 
 from mapml.arrays import Array, epsilon
+from mapml.compiling import compiled
 from mapml.mixtures import NormalMixture
 from mapml.objective.distributions import is_location_scale, typical_value, unwrapped
 from mapml.prediction.mixture import SIMULATIONS, Mixture
@@ -28,7 +28,7 @@ class Bracket(NamedTuple):
     steps: Array
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@compiled(2)
 def quantiles(mixture: Mixture, probabilities: Array, noise: bool) -> Array:
     """The least values whose CDF reaches each of `probabilities`, stacked on a new first axis."""
     first = unwrapped(mixture.component(0))

@@ -126,3 +126,28 @@ def test_arrays_that_the_caller_also_uses_in_float32():
     prediction = predict(fit_ml(model, x, y := 2 * X + times), x)
     assert_allclose(prediction.mean, y, rtol=1e-14)
     assert_allclose(theirs(1.0), times, rtol=1e-6)
+
+
+@pytest.mark.parametrize("first", [130, pytest.param(20_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("is_ready", [True, False])
+def test_rows_that_arrive_one_at_a_time_compile_nothing_new(first, is_ready, compilations):
+    x = np.random.default_rng(0).normal(size=(first + 10, 1))
+    y = x[:, 0] + np.cos(np.arange(len(x)))
+    init = {"coef": np.zeros(1), "intercept": 0.0}
+    model = LINE if is_ready else mapml.Model(custom_line, lambda p, f, x: dist.Normal(f, 1.0), init=init)
+    for rows in range(first, len(x)):
+        fit = fit_ml(model, x[:rows], y[:rows])
+        line = np.polyfit(x[:rows, 0], y[:rows], 1)
+        np.testing.assert_allclose(mapml.predict(fit, x[:rows]).mean, np.polyval(line, x[:rows, 0]), atol=1e-9)
+        if rows == first:
+            compilations.clear()
+    assert not compilations
+
+
+def test_rows_are_not_added_to_a_function_that_counts_them():
+    def fitted(function):
+        return fit_ml(mapml.Model(function, likelihoods.gaussian(1), init={"a": 0.0}), X, Y).params["a"]
+
+    assert fitted(lambda p, x: p["a"] * x / 5) == pytest.approx(5 * X @ Y / (X @ X))
+    assert fitted(lambda p, x: p["a"] * x / x.shape[0]) == pytest.approx(5 * X @ Y / (X @ X))
+    assert fitted(lambda p, x: p["a"] * (x - x.mean())) == pytest.approx(0.8)

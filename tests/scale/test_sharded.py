@@ -189,7 +189,7 @@ def test_two_processes_that_load_only_their_own_rows(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     from sharded_rows import load
 
-    command = [sys.executable, ROOT / "examples" / "sharded_rows.py", "--rows", "1000"]
+    command = [sys.executable, ROOT / "examples" / "sharded_rows.py", "--quick"]
     output = subprocess.run(command, capture_output=True, text=True, timeout=400, check=True).stdout
     assert "4 devices in 2 process" in output
     found = {name: np.array(rest.split(), float) for name, rest in re.findall(r"^(\w+) +([-\d. ]+)$", output, re.M)}
