@@ -9,7 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose
-from support import LINE, LOGISTIC, X, Y, flat
+from support import LINE, LOGISTIC, X, Y, custom_line, flat
 
 from mapml import Model, Status, fit_map, fit_ml, functions, likelihoods, predict
 
@@ -109,7 +109,7 @@ def settings():
     return dict(jax.config.values), list(warnings.filters), numpy.geterr(), validation
 before = settings()
 import mapml
-model = mapml.Model(mapml.functions.linear(), mapml.likelihoods.gaussian())
+model = Model(mapml.functions.linear(), mapml.likelihoods.gaussian())
 mapml.predict(mapml.fit_ml(model, [0, 1, 2], [0, 2, 1]), [3]).mean
 assert settings() == before and "matplotlib" not in sys.modules
 """
@@ -134,11 +134,11 @@ def test_rows_that_arrive_one_at_a_time_compile_nothing_new(first, is_ready, com
     x = np.random.default_rng(0).normal(size=(first + 10, 1))
     y = x[:, 0] + np.cos(np.arange(len(x)))
     init = {"coef": np.zeros(1), "intercept": 0.0}
-    model = LINE if is_ready else mapml.Model(custom_line, lambda p, f, x: dist.Normal(f, 1.0), init=init)
+    model = LINE if is_ready else Model(custom_line, lambda p, f, x: dist.Normal(f, 1.0), init=init)
     for rows in range(first, len(x)):
         fit = fit_ml(model, x[:rows], y[:rows])
         line = np.polyfit(x[:rows, 0], y[:rows], 1)
-        np.testing.assert_allclose(mapml.predict(fit, x[:rows]).mean, np.polyval(line, x[:rows, 0]), atol=1e-9)
+        np.testing.assert_allclose(predict(fit, x[:rows]).mean, np.polyval(line, x[:rows, 0]), atol=1e-9)
         if rows == first:
             compilations.clear()
     assert not compilations
@@ -146,7 +146,7 @@ def test_rows_that_arrive_one_at_a_time_compile_nothing_new(first, is_ready, com
 
 def test_rows_are_not_added_to_a_function_that_counts_them():
     def fitted(function):
-        return fit_ml(mapml.Model(function, likelihoods.gaussian(1), init={"a": 0.0}), X, Y).params["a"]
+        return fit_ml(Model(function, likelihoods.gaussian(1), init={"a": 0.0}), X, Y).params["a"]
 
     assert fitted(lambda p, x: p["a"] * x / 5) == pytest.approx(5 * X @ Y / (X @ X))
     assert fitted(lambda p, x: p["a"] * x / x.shape[0]) == pytest.approx(5 * X @ Y / (X @ X))
