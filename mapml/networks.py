@@ -59,6 +59,11 @@ class Network(ReadyFunction):
     activation: Activation = static()
     output_shape: Shape | None = static()
 
+    @property
+    def reads_no_globals(self) -> bool:
+        """So it is traced only once, unless the activation is the user's own."""
+        return isinstance(self.activation, str)
+
     def inputs(self, x: Tree) -> Array:
         """What the first layer reads. Entries that share a position on the last axis share their units."""
         raise NotImplementedError

@@ -27,7 +27,7 @@ from mapml.status import Status
 BATCH_SIZE = 128
 _LEAST_EPOCHS = 10
 _LEAST_STEPS = 2000
-_WORK_PER_LEG, _MOST_STEPS_PER_LEG = 1e10, 64
+_WORK_PER_LEG, _MOST_STEPS_PER_LEG = 1e10, 256
 _PEAK_RATE = 0.06  # in the units of `Scaling`: 0.002 for a layer with 784 standardised inputs
 _WARM_UP = 0.05  # of the steps
 _EASING = 0.4
