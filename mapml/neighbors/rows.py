@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 
+from mapml.passes import spread_sample
+
 CELLS_IN_CACHE = 1 << 17
 
 
@@ -25,8 +27,7 @@ def runs(count: int, most: int) -> list[slice]:
 
 
 def sample(table: np.ndarray, count: int) -> np.ndarray:
-    picked = np.random.default_rng(0).choice(len(table), min(count, len(table)), replace=False)
-    return flat(table, np.sort(picked))
+    return flat(table, spread_sample(len(table), count))
 
 
 def distances(a: np.ndarray, b: np.ndarray, metric: str) -> np.ndarray:

@@ -37,17 +37,16 @@ _VARYING = (
 
 
 class Crew:
-    """Runs jobs on every core, in one precision, under one progress bar."""
+    """Runs jobs on every core, under one progress bar."""
 
-    def __init__(self, dtype: Any, advance: Callable[[int], object]) -> None:
-        self.dtype, self.advance = dtype, advance
+    def __init__(self, advance: Callable[[int], object]) -> None:
+        self.advance = advance
 
     def map(self, function: Callable[[T], Any], jobs: Sequence[T], counted: bool = False) -> list[Any]:
         """With `counted`, each job is one fit on the progress bar."""
 
         def run(job: T) -> Any:
-            with precision(self.dtype):  # which each thread has for itself
-                result = function(job)
+            result = function(job)
             self.advance(int(counted))
             return result
 
@@ -61,7 +60,7 @@ def crew(title: str, total: int | None, dtype: Any, progress: bool | None) -> It
         raise InputError(f"{title} cannot run under jit or vmap. There, map fit_map over the cases with jax.vmap.")
     silence = warnings.catch_warnings(action="ignore", category=FitWarning)
     with silence, precision(dtype), progress_bar(progress, title, "fits", total) as advance:
-        yield Crew(dtype, advance)
+        yield Crew(advance)
 
 
 def wants_errors(std_errors: bool | None, size: int) -> bool:

@@ -3,12 +3,13 @@
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from mapml.data import prepare
+from mapml.data import Data, prepare
 from mapml.errors import FitWarning, InputError, listing
+from mapml.estimation.assembly import assemble
 from mapml.estimation.fitting import fit_map
 from mapml.estimation.modes import Options, find_mode
 from mapml.model import Model
@@ -17,8 +18,9 @@ from mapml.objective.parameters import gather
 from mapml.objective.problem import pose
 from mapml.posterior.evidence import best_prior_scale, is_structured
 from mapml.posterior.frame import at_mode
+from mapml.results.fit import Fit
 from mapml.results.form import flatten
-from mapml.selection.members import crew
+from mapml.selection.members import Gathering, crew
 from mapml.selection.paths import can_share_rows, fit_path
 from mapml.selection.scales import checked_scales, scales_of, with_scale
 from mapml.selection.validation import validate
@@ -28,6 +30,10 @@ _STRIDE = 10**0.5
 _STRIDES_AT_ONCE = 4
 _MOST_DECADES = 30  # each way from the scale that the model has
 _LEVEL = 1e-2  # nats; scores this close are not told apart
+
+# Each takes some scales.
+Path = Callable[[np.ndarray], Fit]
+Scores = Callable[[np.ndarray], tuple[np.ndarray, list[str | None]]]  # in nats, with any failure's message
 
 
 def tune_prior(
@@ -65,6 +71,8 @@ def tune_prior(
     if by not in ("evidence", "cv"):
         raise InputError(f'by must be "evidence" or "cv", not {by!r}.')
     with_scale(model, name, 1.0)
+    path: Path
+    scores: Scores
     options = {"weights": weights, "key": key, "dtype": dtype}
     if by == "evidence" and is_structured(model, x, y):
         if scales is not None:
@@ -74,13 +82,16 @@ def tune_prior(
         raise InputError(
             f"{listing(laplace_options)} would go unused: only a large model's evidence takes more options."
         )
-    if by == "evidence":
-        scores = _evidence(model, (x, y, weights), name, dtype, progress)
-    else:
-        folds = list(folds) if hasattr(folds, "__next__") else folds
-        scores = functools.partial(_held_out, model, (x, y, weights), name, folds, key, dtype, progress)
     with crew("tune_prior", None, dtype, False):
-        grid = _span(model, x, y, name, options) if scales is None else np.sort(checked_scales(scales).ravel())
+        bound, rows = prepare(model, x, y, weights)
+        if by == "evidence":
+            evidence = _Evidence(bound, rows, name, dtype, progress)
+            path, scores = evidence.path, evidence.scores
+        else:
+            folds = list(folds) if hasattr(folds, "__next__") else folds
+            path = functools.partial(fit_path, model, x, y, name, std_errors=False, progress=False, **options)
+            scores = functools.partial(_held_out, model, (x, y, weights), name, folds, key, dtype, progress)
+        grid = _span(bound, rows, name, path) if scales is None else np.sort(checked_scales(scales).ravel())
         values, failures = scores(grid)
         best = int(np.argmax(values))
         scale, failure = grid[best], failures[best]
@@ -89,9 +100,6 @@ def tune_prior(
     if note := failure or _at_an_end(name, grid, values, scales is not None or by == "evidence"):
         warnings.warn(note, FitWarning, stacklevel=2)
     return with_scale(model, name, scale)
-
-
-Scores = Callable[[np.ndarray], tuple[np.ndarray, list[str | None]]]  # in nats, with any failure's message
 
 
 def _held_out(
@@ -103,41 +111,56 @@ def _held_out(
     return np.nan_to_num(totals, nan=-np.inf), [None if found.converged[s] else found.message for s in scales]
 
 
-def _evidence(model: Model, data: tuple[Any, ...], name: str, dtype: Any, progress: bool | None) -> Scores:
-    """Up to a constant, which is how flat priors on other parameters drop out."""
-    with crew("tune_prior", None, dtype, False):
-        bound, rows = prepare(model, *data)
-        shared = pose(bound, rows, with_prior=True)
-    if shared.kinks.slots:
-        raise InputError('A prior with a kink has no Laplace approximation to the evidence. Use by="cv".')
+class _Trial(NamedTuple):
+    fit: Fit
+    score: float
+    failure: str | None
 
-    def score(scale: float) -> tuple[float, str | None]:
-        scaled = with_scale(bound, name, scale)
-        problem = (
-            shared.with_priors(shared.priors_of(scaled))
-            if can_share_rows(model)
-            else pose(scaled, rows, with_prior=True)
-        )
-        mode = find_mode(problem := problem.over_coordinates(), Options(progress=False))[0].outcome
-        if mode.status != Status.CONVERGED:
-            return (
-                -np.inf,
-                f"The posterior has no single mode at any scale tried ({Status(mode.status).name}), so no evidence.",
-            )
-        return float(at_mode(problem, mode).log_volume(problem.free) - mode.value), None
 
-    def scores(scales: np.ndarray) -> tuple[np.ndarray, list[str | None]]:
-        with crew("tune_prior", len(scales), dtype, progress) as workers:
-            values, failures = zip(*workers.map(score, list(scales), counted=True), strict=True)
+class _Evidence:
+    """Up to a constant, which is how flat priors on other parameters drop out. No scale is fitted twice."""
+
+    def __init__(self, model: Model, rows: Data, name: str, dtype: Any, progress: bool | None) -> None:
+        self._shared, self._rows, self._name = pose(model, rows, with_prior=True), rows, name
+        if self._shared.kinks.slots:
+            raise InputError('A prior with a kink has no Laplace approximation to the evidence. Use by="cv".')
+        self._crew = functools.partial(crew, "tune_prior", dtype=dtype, progress=progress)
+        self._found: dict[float, _Trial] = {}
+
+    def path(self, scales: np.ndarray) -> Fit:
+        found = Gathering(len(scales))
+        for index, trial in enumerate(self._trials(scales)):
+            found.put(index, trial.fit)
+        return found.stacked()
+
+    def scores(self, scales: np.ndarray) -> tuple[np.ndarray, list[str | None]]:
+        _, values, failures = zip(*self._trials(scales), strict=True)
         return np.array(values), list(failures)
 
-    return scores
+    def _trials(self, scales: np.ndarray) -> list[_Trial]:
+        new = [scale for scale in scales if scale not in self._found]
+        with self._crew(len(new)) as workers:
+            self._found.update(zip(new, workers.map(self._trial, new, counted=True), strict=True))
+        return [self._found[scale] for scale in scales]
+
+    def _trial(self, scale: float) -> _Trial:
+        shared, model = self._shared, with_scale(self._shared.model, self._name, scale)
+        if can_share_rows(model):
+            problem = shared.with_priors(shared.priors_of(model)).over_coordinates()
+        else:
+            problem = pose(model, self._rows, with_prior=True).over_coordinates()
+        mode, steps, _ = find_mode(problem, Options(progress=False))[0]
+        fit = assemble(problem, mode._replace(axes=None), steps, std_errors=False)[0]
+        if mode.status == Status.CONVERGED:
+            return _Trial(fit, float(at_mode(problem, mode).log_volume(problem.free) - mode.value), None)
+        status = Status(mode.status).name
+        return _Trial(fit, -np.inf, f"The posterior has no single mode at any scale tried ({status}), so no evidence.")
 
 
-def _span(model: Model, x: Any, y: Any, name: str, options: dict[str, Any]) -> np.ndarray:
+def _span(model: Model, rows: Data, name: str, path: Path) -> np.ndarray:
     """Scales from where the prior overrules the data to where it leaves them alone, whatever the units."""
     own = float(np.exp(np.mean([np.log(scale).mean() for scale in scales_of(model.prior[name])])))
-    centre = _centre(model, x, y, name)
+    centre = _centre(model, rows, name)
     tried: dict[float, tuple[float, np.ndarray]] = {}
     sound: set[float] = set()
 
@@ -151,11 +174,11 @@ def _span(model: Model, x: Any, y: Any, name: str, options: dict[str, Any]) -> n
     for way in (1, -1):
         for first in range(0, 2 * _MOST_DECADES, _STRIDES_AT_ONCE):
             scales = own * _STRIDE ** (way * np.arange(first, first + _STRIDES_AT_ONCE + 1.0))
-            path = fit_path(model, x, y, name, scales, std_errors=False, progress=False, **options)
-            offsets = flatten({name: path.params[name]}, 1) - centre
-            tried |= dict(zip(scales, zip(path.log_likelihood, offsets, strict=True), strict=True))
-            sound.update(scales[path.converged])
-            if is_end(scales[-1], scales[-2], way) or (way > 0 and not path.converged[-2:].any()):
+            fits = path(scales)
+            offsets = flatten({name: fits.params[name]}, 1) - centre
+            tried |= dict(zip(scales, zip(fits.log_likelihood, offsets, strict=True), strict=True))
+            sound.update(scales[fits.converged])
+            if is_end(scales[-1], scales[-2], way) or (way > 0 and not fits.converged[-2:].any()):
                 break
     grid = np.array([scale for scale in sorted(tried) if scale < 1.1 * _STRIDE * max(sound, default=own)])
     # Of each level stretch at an end, one scale is enough.
@@ -164,9 +187,9 @@ def _span(model: Model, x: Any, y: Any, name: str, options: dict[str, Any]) -> n
     return grid[max(low - 1, 0) : max(high, low) + 2]
 
 
-def _centre(model: Model, x: Any, y: Any, name: str) -> np.ndarray:
+def _centre(model: Model, rows: Data, name: str) -> np.ndarray:
     """What the entries of `name` shrink towards."""
-    leaves = [leaf for leaf in gather(*prepare(model, x, y))[1] if leaf.path[0] == name]
+    leaves = [leaf for leaf in gather(model, rows)[1] if leaf.path[0] == name]
     priors = [getattr(unwrapped(leaf.prior), "base_dist", unwrapped(leaf.prior)) for leaf in leaves]
     return flatten({name: [getattr(p, "loc", 0) + 0 * leaf.start for p, leaf in zip(priors, leaves, strict=True)]})
 
