@@ -11,7 +11,7 @@ from mapml.arrays import Array, Params, as_float, is_traced, namespace
 from mapml.data import array, numbers
 from mapml.errors import InputError, listing
 from mapml.results.fit import Fit
-from mapml.vision.rotations import rotation_matrix
+from mapml.vision.rotations import components, rotation_matrix
 
 PINHOLE = ("fx", "fy", "cx", "cy", "skew")
 DISTORTION = ("k1", "k2", "p1", "p2", "k3")
@@ -54,18 +54,24 @@ class Viewpoint:
     def __call__(self, params: Params, points: Array) -> Array:
         values = jnp.asarray(np.array(self.values))  # An array is passed to the program, so any camera reuses it.
         camera = dict(zip(INTRINSICS, values, strict=False))
-        return pixels_of(camera, points, rotation_matrix(params["rotation"]), params["translation"])
+        both = _coordinates(camera, points, rotation_matrix(params["rotation"]), params["translation"])
+        return jnp.moveaxis(jnp.stack(both), 0, -1)  # Stacked on the last axis, XLA would not vectorise them.
 
 
 def pixels_of(camera: Params, points: Array, matrix: Array = _NO_TURN, translation: Array = _NO_SHIFT) -> Array:
     """By default, for points in the camera's frame."""
-    # A coordinate at a time: XLA vectorises along the points then, not along an axis of three.
-    x, y, depth = (sum(matrix[..., i, j] * points[..., j] for j in range(3)) + translation[..., i] for i in range(3))
+    both = _coordinates(camera, points, matrix, translation)
+    return namespace(both).stack(both, axis=-1)
+
+
+def _coordinates(camera: Params, points: Array, matrix: Array, translation: Array) -> tuple[Array, Array]:
+    # One at a time: XLA vectorises along the points then, not along an axis of three.
+    entries, shift = components(matrix.reshape(*matrix.shape[:-2], 9)), components(translation)
+    x, y, depth = (sum(entries[3 * i + j] * points[..., j] for j in range(3)) + shift[i] for i in range(3))
     nearness = 1 / depth
     x, y = x * nearness, y * nearness
     x, y = _distorted(camera, x, y) if "k1" in camera else (x, y)
-    across, down = camera["fx"] * x + camera["skew"] * y + camera["cx"], camera["fy"] * y + camera["cy"]
-    return namespace(across, down).stack([across, down], axis=-1)
+    return camera["fx"] * x + camera["skew"] * y + camera["cx"], camera["fy"] * y + camera["cy"]
 
 
 def rays_of(camera: Params, pixels: np.ndarray) -> np.ndarray:

@@ -5,9 +5,10 @@ A rotation vector is the axis times the angle in radians. Leading axes broadcast
 
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
-from mapml.arrays import Array, as_float, namespace
+from mapml.arrays import Array, as_float, is_traced, namespace
 
 
 def rotation_matrix(rotation: Any) -> Array:
@@ -54,9 +55,14 @@ def turned(matrix: Array, points: Array) -> Array:
     return sum(matrix[..., i] * points[..., i, None] for i in range(3))
 
 
+def components(values: Array) -> tuple[Array, ...]:
+    """Along the last axis. Indexed one at a time, each would pad its own copy of the whole in a gradient."""
+    return jnp.unstack(values, axis=-1) if is_traced(values) else tuple(np.moveaxis(values, -1, 0))
+
+
 def cross_matrix(vector: Array) -> Array:
     """The matrix of `cross(vector, ...)`."""
-    xp, (x, y, z) = namespace(vector), (vector[..., i] for i in range(3))
+    xp, (x, y, z) = namespace(vector), components(vector)
     return xp.stack([0 * x, -z, y, z, 0 * x, -x, -y, x, 0 * x], axis=-1).reshape(*vector.shape, 3)
 
 
