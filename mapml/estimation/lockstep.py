@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from mapml.arrays import Array, cast, epsilon, to_host
+from mapml.compiling import compiled
 from mapml.estimation import dense, diagnosis
 from mapml.estimation.components import is_mixture
-from mapml.estimation.search import MOST_LOG_STEP, Outcome, blank_report, objective_at
+from mapml.estimation.search import MOST_LOG_STEP, Outcome, blank_report
 from mapml.networks import networks_in
 from mapml.objective.curvature import Order, Report, Request, measure
 from mapml.objective.density import Objective
@@ -27,6 +28,8 @@ from mapml.solvers.plain_newton import examine, initial_state, plain_newton
 _MOST_PARAMETERS = 32
 _CELLS_AT_ONCE = 1 << 16
 _MOST_CELLS = 1 << 18  # of one member
+_ABREAST = 16  # members that wait for each other
+_GROUPS = 12  # of those, which one call of the program takes in turn
 _MOST_STEPS = 40  # so that one slow member holds the others up only briefly
 
 
@@ -39,7 +42,7 @@ class _Stage(NamedTuple):
 
 class _Plan(NamedTuple):
     stages: tuple[_Stage, ...]
-    last_order: Order | None  # of the curvature that the errors come from
+    last_order: Order  # of the curvature that the errors come from
     logs: tuple[int, ...]  # coordinates that are the logs of the noise's scales
     bounded: tuple[bool, ...]
     is_linear: bool
@@ -50,15 +53,16 @@ class End(NamedTuple):
     value: Array
     report: Report
     has_arrived: Array
-    axes: Array | None = None
+    axes: Array
 
 
 class Lockstep:
     """`size` members at a time."""
 
-    def __init__(self, problem: Problem, most: int = 256) -> None:
+    def __init__(self, problem: Problem) -> None:
         self.problem, self._plan = problem, _plan(problem)
-        self.size = int(np.clip(_CELLS_AT_ONCE // _cells(problem), 2, most))
+        self._abreast = int(np.clip(_CELLS_AT_ONCE // _cells(problem), 2, _ABREAST))
+        self.size = _GROUPS * self._abreast
         self._objective = problem.in_one_block()
 
     @staticmethod
@@ -68,26 +72,19 @@ class Lockstep:
         return is_small and not (problem.has_corners or needs_random_starts)
 
     def solve(
-        self, starts: Array, varied: dict[str, Any], prior_weight: float = 1.0, is_near: bool = False
+        self, starts: Array, varied: dict[str, Any], prior_weight: float = 1.0, most: int = _MOST_STEPS
     ) -> tuple[Outcome, Array]:
         """Outcomes and step counts for up to `size` members. `varied` holds their own `x`, `y` or `weights`.
 
-        With `is_near`, the starts have been steered already.
+        Each stage takes `most` steps at most.
         """
-        plan = self._plan._replace(stages=self._plan.stages[-1:]) if is_near else self._plan
-        end, steps = self._run(plan, starts, varied, prior_weight, _MOST_STEPS)
+        count = len(starts)
+        groups = take((starts, varied), np.minimum(np.arange(self.size), count - 1).reshape(-1, self._abreast))
+        used = np.int32(-(-count // self._abreast))
+        found = to_host(_solve(self._plan, self._objective, *cast((groups, prior_weight)), used, np.int32(most)))
+        end, steps = jax.tree.map(lambda values: values.reshape(self.size, *values.shape[2:])[:count], found)
         is_sound = end.has_arrived & ~diagnosis.has_collapsed(self.problem, end.report, 0.0)
         return Outcome.of_batch(end.vector, end.value, end.report, is_sound, end.axes), steps
-
-    def steer(self, starts: Array, varied: dict[str, Any], most: int) -> tuple[End, Array]:
-        """A few steps towards each mode, so that members that arrive early need not wait for the rest."""
-        return self._run(self._plan._replace(stages=self._plan.stages[:-1], last_order=None), starts, varied, 1.0, most)
-
-    def _run(self, plan: _Plan, starts: Array, varied: dict[str, Any], prior_weight: float, most: int) -> Any:
-        count = len(starts)
-        members = (starts, varied) if count == self.size else take((starts, varied), np.arange(self.size) % count)
-        found = _solve(plan, self._objective, *cast((*members, prior_weight)), np.int32(most))
-        return take(to_host(found), slice(count))
 
 
 def _cells(problem: Problem) -> int:
@@ -111,11 +108,23 @@ def _plan(problem: Problem) -> _Plan:
     return _Plan(stages, last, noise if is_profiled else (), tuple((problem.edges > 0).tolist()), problem.is_linear)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _solve(plan: _Plan, objective: Objective, starts: Array, varied: Any, prior_weight: Array, most: Array) -> Any:
-    return jax.vmap(lambda start, own: _member(plan, _with_rows(objective, own), start, prior_weight, most))(
-        starts, varied
-    )
+@compiled(0)
+def _solve(plan: _Plan, objective: Objective, groups: Any, prior_weight: Array, used: Array, most: Array) -> Any:
+    """The ends of the first `used` groups of starts and varied rows."""
+
+    @jax.jit  # so that it is traced once, for its shapes and for the loop
+    def of_group(starts: Array, varied: Any) -> Any:
+        return jax.vmap(lambda start, own: _member(plan, _with_rows(objective, own), start, prior_weight, most))(
+            starts, varied
+        )
+
+    def step(index: Array, ends: Any) -> Any:
+        found = of_group(*jax.tree.map(lambda values: values[index], groups))
+        return jax.tree.map(lambda stack, values: stack.at[index].set(values), ends, found)
+
+    shapes = jax.eval_shape(of_group, *jax.tree.map(lambda values: values[0], groups))
+    blank = jax.tree.map(lambda leaf: jnp.zeros((len(groups[0]), *leaf.shape), leaf.dtype), shapes)
+    return jax.lax.fori_loop(0, used, step, blank)
 
 
 def _with_rows(objective: Objective, own: dict[str, Array]) -> Objective:
@@ -148,10 +157,6 @@ def _member(plan: _Plan, objective: Objective, vector: Array, prior_weight: Arra
         vector = moved_to(at, stage)
         if stage.profile:
             vector += jnp.log(near.unit) * eye[plan.logs, :].sum(axis=0)
-    if plan.last_order is None:
-        return End(
-            vector, objective_at(near, stage.profile), near.report, ~(near.decrement > 10 * stage.tolerance)
-        ), steps
     gradient, extras = measured(stage._replace(order=plan.last_order), at)
     point, last = examine(at, gradient, **extras), near._replace(gradient=gradient)
     # On the way to infinity or to a bound, a Newton step cuts the decrement only threefold.

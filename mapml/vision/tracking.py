@@ -1,8 +1,6 @@
 """Follows several guesses at each frame's pose to their optima, all frames in lockstep, and keeps the distinct ones."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,11 +10,13 @@ from mapml.data import Data, prepare
 from mapml.estimation.assembly import assemble
 from mapml.estimation.lockstep import Lockstep
 from mapml.estimation.modes import Options, describe, find_mode
+from mapml.estimation.search import Outcome
 from mapml.model import Model
 from mapml.objective.distributions import is_distribution, typical_value
 from mapml.objective.problem import pose
 from mapml.objective.regions import region
-from mapml.objective.rows import concatenated, take
+from mapml.objective.rows import concatenated
+from mapml.passes import take
 from mapml.selection.members import Gathering
 from mapml.status import Status
 from mapml.vision.cameras import rays_of
@@ -25,8 +25,7 @@ from mapml.vision.guesses import mirror_guess, pose_guesses
 from mapml.vision.rotations import rotate, rotation_matrix, rotation_vector
 from mapml.vision.views import Views, is_robust
 
-_STEPS_BY_ROUND = (4, 5, 8, 16)
-_AT_ONCE = 80  # few, so that a lone frame or the last slow ones cost little
+_STEPS_BY_ROUND = (3, 3, 6, 12, 20)  # in each of the solver's stages
 _MIRROR = 1  # its place among the guesses
 _MERGING, _SAME = 0.15, 1e-3  # radians between two guesses: on their way, and at their ends
 
@@ -48,6 +47,11 @@ class _Ends(NamedTuple):
     is_sound: np.ndarray
     best: np.ndarray  # by frame
 
+    @property
+    def ranks(self) -> np.ndarray:
+        """An uncertified guess that ties with a certified one is the same optimum, and comes second."""
+        return np.where(self.is_sound, self.values, self.values + 1e-6)
+
 
 class Template:
     """The problem of one frame, which serves all that are padded to its length."""
@@ -57,7 +61,7 @@ class Template:
         init |= {name: _centre(model.prior[name]) for name in model.init if name not in init}
         rows = views.points[0], views.pixels[0], np.ones(views.counted.shape[1])
         self.problem = problem = pose(*prepare(model.replace(init=init), *rows), with_prior=bool(model.prior))
-        self.lockstep = None if problem.has_corners else Lockstep(problem, _AT_ONCE)
+        self.lockstep = None if problem.has_corners else Lockstep(problem)
         slots = zip(
             problem.space.slots, problem.space.split(np.arange(problem.space.size)), problem.regions, strict=True
         )
@@ -89,18 +93,11 @@ class Tracker:
 
     def _together(self, ends: _Ends, found: Gathering, frames: np.ndarray) -> np.ndarray:
         """Fill in `ends`, and return the frames whose best guess was certified."""
-        assert self._lockstep is not None
-        (vectors, alive, values, is_sound, best), each = ends, np.arange(len(frames))
-        alive[:] = self._steer(vectors, alive, values, steps := np.zeros(alive.shape, int))
-        outcomes, taken = self._in_groups(functools.partial(self._lockstep.solve, is_near=True), vectors, alive)
-        vectors[alive], values[alive], steps[alive] = outcomes.vector, outcomes.value, steps[alive] + taken
-        is_sound[alive], values[~(alive & np.isfinite(values))] = outcomes.status == Status.CONVERGED, np.inf
-        # An uncertified guess that ties with a certified one is the same optimum.
-        best[:] = np.where(is_sound, values, values + 1e-6).argmin(axis=1)
-        if (done := is_sound[each, best]).any():
-            chosen = take(outcomes, (np.cumsum(alive).reshape(alive.shape) - 1)[each, best][done])
-            chosen = uncentred(self._problem, chosen, self._origins[done])
-            found.put(frames[done], assemble(self._problem, chosen, steps[each, best][done], True)[0])
+        outcomes, latest, steps = self._follow(ends)
+        ends.best[:] = ends.ranks.argmin(axis=1)
+        if (done := ends.is_sound[best := (np.arange(len(frames)), ends.best)]).any():
+            chosen = uncentred(self._problem, take(outcomes, latest[best][done]), self._origins[done])
+            found.put(frames[done], assemble(self._problem, chosen, steps[best][done], True)[0])
         return done
 
     def _one_by_one(self, ends: _Ends, found: Gathering, frame: int, place: int) -> None:
@@ -149,27 +146,39 @@ class Tracker:
                 vectors[..., where] = np.where(np.isfinite(free := place.inverse(values)), free, vectors[..., where])
         return vectors, np.isfinite(errors) | (np.arange(errors.shape[1]) == 0)
 
-    def _steer(self, vectors: np.ndarray, alive: np.ndarray, values: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """In rounds, dropping guesses that have arrived or joined a better one. Returns those still alive."""
-        assert self._lockstep is not None
-        waiting = np.zeros(alive.shape, bool)
-        waiting[:, _MIRROR] = may_centre(self._problem.model.prior)
-        moving = alive = alive & ~waiting
+    def _follow(self, ends: _Ends) -> tuple[Outcome, np.ndarray, np.ndarray]:
+        """In rounds, dropping guesses that are certified or have joined a better one.
+
+        Returns the outcomes of all rounds, the position among them of each guess's last, and each guess's steps.
+        """
+        vectors, alive, values, is_sound, _ = ends
+        outcomes: list[Outcome] = []
+        latest, steps = np.zeros((2, *alive.shape), int)
+        if is_free := may_centre(self._problem.model.prior):
+            alive[:, _MIRROR], values[:, _MIRROR] = False, np.inf
         for most in _STEPS_BY_ROUND:
-            ends, taken = self._in_groups(functools.partial(self._lockstep.steer, most=most), vectors, moving)
-            vectors[moving], values[moving], steps[moving] = ends.vector, ends.value, steps[moving] + taken
-            unfinished = np.zeros(alive.shape, bool)
-            unfinished[moving], moving = ~ends.has_arrived, unfinished
-            alive = alive & ~self._is_behind_a_twin(vectors, np.where(alive, values, np.inf), _MERGING)
-            if waiting.any():  # The mirror of a fitted pose is a better guess than that of a guess.
-                waiting[:, _MIRROR] = self._mirror(vectors, np.where(alive, values, np.inf).argmin(axis=1))
-                alive, moving, waiting = alive | waiting, moving | waiting, waiting & False
-            if not (moving := moving & alive).any():
+            if not (moving := alive & ~is_sound).any():
                 break
-        if may_centre(self._problem.model.prior):
-            angles = np.linalg.norm(vectors[..., where := self._places["rotation"][0]], axis=-1, keepdims=True)
-            vectors[..., where] *= np.where(angles > np.pi, 1 - 2 * np.pi * np.round(angles / (2 * np.pi)) / angles, 1)
-        return alive
+            outcome, taken = self._in_groups(vectors, moving, most)
+            latest[moving] = sum(len(earlier.value) for earlier in outcomes) + np.arange(len(taken))
+            outcomes.append(outcome)
+            vectors[moving], steps[moving] = outcome.vector, steps[moving] + taken
+            values[moving] = np.where(np.isfinite(outcome.value), outcome.value, np.inf)
+            is_sound[moving] = outcome.status == Status.CONVERGED
+            if is_free:
+                is_sound &= ~self._unwind(vectors)
+            alive &= ~self._is_behind_a_twin(vectors, ends.ranks, _MERGING)
+            values[~alive], is_sound[~alive] = np.inf, False
+            if is_free and len(outcomes) == 1:  # The mirror of a fitted pose is a better guess than that of a guess.
+                alive[:, _MIRROR] = self._mirror(vectors, values.argmin(axis=1))
+        return concatenated(outcomes), latest, steps
+
+    def _unwind(self, vectors: np.ndarray) -> np.ndarray:
+        """Bring rotations back within a half turn, and say which were past it."""
+        angles = np.linalg.norm(vectors[..., where := self._places["rotation"][0]], axis=-1, keepdims=True)
+        is_past = angles > np.pi + 1e-9
+        vectors[..., where] *= np.where(is_past, 1 - 2 * np.pi * np.round(angles / (2 * np.pi)) / angles, 1)
+        return is_past[..., 0]
 
     def _mirror(self, vectors: np.ndarray, best: np.ndarray) -> np.ndarray:
         """Make each frame's mirror guess from its `best` one, and say whether it is worth following."""
@@ -181,11 +190,11 @@ class Tracker:
         vectors[:, _MIRROR, self._places["rotation"][0]] = rotation_vector(np.nan_to_num(matrix))
         return is_worthy
 
-    def _in_groups(self, method: Callable[..., Any], vectors: np.ndarray, chosen: np.ndarray) -> Any:
+    def _in_groups(self, vectors: np.ndarray, chosen: np.ndarray, most: int) -> tuple[Outcome, Array]:
         assert self._lockstep is not None
         starts, owners, size = vectors[chosen], np.nonzero(chosen)[0], self._lockstep.size
         runs = [slice(first, first + size) for first in range(0, len(starts), size)]
-        groups = [method(starts[run], take(self._rows, owners[run])) for run in runs]
+        groups = [self._lockstep.solve(starts[run], take(self._rows, owners[run]), most=most) for run in runs]
         return concatenated(groups)
 
     def _is_behind_a_twin(self, vectors: np.ndarray, values: np.ndarray, angle: float) -> np.ndarray:
