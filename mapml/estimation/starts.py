@@ -15,7 +15,7 @@ from mapml.estimation.search import Outcome, Search
 from mapml.likelihoods import Gaussian
 from mapml.objective.curvature import Order
 from mapml.objective.distributions import sample_like
-from mapml.objective.parameters import _STEP_INSIDE
+from mapml.objective.parameters import STEP_INSIDE
 from mapml.objective.problem import Problem
 from mapml.status import Status
 
@@ -112,7 +112,7 @@ def _within_bounds(problem: Problem, attempt: Callable[[Array], Attempt], best: 
         return best
     start = problem.start
     # A start on a bound was moved a fixed way inside, which in the user's units may be very far.
-    if (moved := problem.free & (problem.edges == 1) & np.isclose(start, -_STEP_INSIDE)).any():
+    if (moved := problem.free & (problem.edges == 1) & np.isclose(start, -STEP_INSIDE)).any():
         nearer = [cast(start - moved * further) for further in _NEARER]
         values = np.array([Search(problem, 1).at(vector).value for vector in nearer])
         start = nearer[np.argmax(values <= values.min() + 1)]

@@ -19,7 +19,7 @@ from mapml.objective.tracing import MissingParameter
 from mapml.passes import sampled
 
 _ROWS_TO_START_FROM = 20_000
-_STEP_INSIDE = 4.0  # in unconstrained units, for a start that sits on a bound
+STEP_INSIDE = 4.0  # in unconstrained units, for a start that sits on a bound
 
 
 class Leaf(NamedTuple):
@@ -163,7 +163,7 @@ def _inside(start: Array, place: Region, prior: Any, given: bool) -> Array:
         centre = to_host(typical_value(cast(prior))) + np.zeros(start.shape, start.dtype)
     fallback = place.inverse(centre)
     xp = namespace(free, fallback)
-    fallback = xp.nan_to_num(fallback, nan=0.0, posinf=_STEP_INSIDE, neginf=-_STEP_INSIDE)
+    fallback = xp.nan_to_num(fallback, nan=0.0, posinf=STEP_INSIDE, neginf=-STEP_INSIDE)
     return to_host(place.forward(cast(xp.where(xp.isfinite(free), free, fallback)))[0])
 
 

@@ -19,6 +19,7 @@ import numpyro.distributions as dist
 
 from mapml import likelihoods
 from mapml.arrays import Array, as_key, cast, to_host
+from mapml.devices import uploaded
 from mapml.errors import InputError
 from mapml.objective.batches import batch_at, in_batches_of, into_batches
 from mapml.objective.density import Objective
@@ -103,7 +104,7 @@ class _Probes:
         self._at_once = int(
             np.clip(_CELLS_AT_ONCE / max(size, 4 * batch * widest), 1, min(1024, per_pass * self._passes))
         )
-        self._key, self._advance, self.objective = as_key(key), advance, jax.device_put(in_batches_of(problem, batch))
+        self._key, self._advance, self.objective = as_key(key), advance, uploaded(in_batches_of(problem, batch))
 
     def total(self, add: Callable[..., Any]) -> Any:
         """The sums that `add(sums, positions, key)` builds, for one pass."""

@@ -80,7 +80,7 @@ def test_a_sum_of_ready_and_custom_parts():
     model = Model(function, likelihoods.gaussian(), init={"wave": {"size": 1, "rate": 2.8}})
     fit = fit_ml(model, x, 3 + x - 0.2 * x**2 + 2 * np.sin(3 * x))
     assert fit.status == Status.EXACT_FIT
-    assert fit.names == ["intercept", "sigma", "trend.coef[0]", "trend.coef[1]", "wave.rate", "wave.size"]
+    assert fit.names == ["intercept", "sigma", "trend.coef[x]", "trend.coef[x^2]", "wave.rate", "wave.size"]
     assert_allclose(
         [fit.params["intercept"], *fit.params["trend"]["coef"], *fit.params["wave"].values()], [3, 1, -0.2, 3, 2]
     )

@@ -9,7 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 import pytest
 from numpy.testing import assert_allclose
-from support import LINE, LOGISTIC, X, Y, custom_line, flat
+from support import LINE, LOGISTIC, X, Y, flat
 
 from mapml import Model, Status, fit_map, fit_ml, functions, likelihoods, predict
 
@@ -134,7 +134,11 @@ def test_rows_that_arrive_one_at_a_time_compile_nothing_new(first, is_ready, com
     x = np.random.default_rng(0).normal(size=(first + 10, 1))
     y = x[:, 0] + np.cos(np.arange(len(x)))
     init = {"coef": np.zeros(1), "intercept": 0.0}
-    model = LINE if is_ready else Model(custom_line, lambda p, f, x: dist.Normal(f, 1.0), init=init)
+    model = (
+        LINE
+        if is_ready
+        else Model(lambda p, x: x @ p["coef"] + p["intercept"], lambda p, f, x: dist.Normal(f, 1.0), init=init)
+    )
     for rows in range(first, len(x)):
         fit = fit_ml(model, x[:rows], y[:rows])
         line = np.polyfit(x[:rows, 0], y[:rows], 1)
