@@ -20,6 +20,7 @@ _LANES = 16
 _MOST_UNROLLED = 48
 _SAMPLED_ROWS = {"l1": 512, "l2": 1024}
 _SAMPLED_CELLS = 1 << 22
+_WORTH_SKETCHING = 5e7  # products; BLAS takes under a millisecond over so many
 _WORTH_COMPILING = 3e7  # differences; SciPy takes 10 ms over so many
 
 
@@ -163,7 +164,8 @@ def ladder(train: np.ndarray, query_count: int, metric: str) -> Iterator[tuple[S
     whole = kind(centre, unit, None, np.float32)
     if metric == "l2":
         size = min(width // 8, 96, len(few) // 4)
-        if size >= 4 and (len(train) > 8 * len(few) or query_count > 2 * size):
+        has_many_pairs = query_count > 2 * size and len(train) * query_count * width > _WORTH_SKETCHING
+        if size >= 4 and (len(train) > 8 * len(few) or has_many_pairs):
             centred = whole.centred(few)
             axes = principal_axes(centred, size)
             if np.linalg.norm(centred @ axes) > 0.75 * np.linalg.norm(centred):
