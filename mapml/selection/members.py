@@ -1,6 +1,7 @@
 """Runs many fits, and gathers them into one `Fit` with a leading axis."""
 
 import dataclasses
+import functools
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -11,11 +12,12 @@ import jax
 import numpy as np
 
 from mapml import memory
-from mapml.arrays import Array, precision, under_trace
+from mapml.arrays import Array, Params, precision, under_trace
 from mapml.errors import FitWarning, InputError, listing
 from mapml.objective.layout import DENSE_UP_TO
 from mapml.progress import progress_bar
 from mapml.results.fit import Fit
+from mapml.results.form import Form
 from mapml.status import Status
 from mapml.threads import for_each
 
@@ -116,11 +118,13 @@ class Gathering:
         return dataclasses.replace(fit, note=note)
 
 
-def with_leading_axis(batch: Fit) -> Fit:
-    """A batch from `assemble`, with the axis on what its members share too, so that it can be indexed."""
-    found = Gathering(len(batch.status))
-    found.put(np.arange(found.count), batch)
-    return found.stacked()
+def as_chain(fits: Fit) -> tuple[Params, Form]:
+    """The members of a batch as the draws of one chain, and the form that a `Posterior` of them needs."""
+    form, chained = fits[0].form, functools.partial(jax.tree.map, lambda values: values[None])
+    if form.affine is not None:
+        slopes, level = chained((fits.form.affine.slopes, fits.form.affine.level))
+        form = dataclasses.replace(form, affine=dataclasses.replace(form.affine, slopes=slopes, level=level))
+    return chained(fits.params), form
 
 
 def warn_of_failures(fit: Fit) -> Fit:

@@ -5,7 +5,6 @@ import math
 import warnings
 from typing import Any
 
-import jax
 import numpy as np
 
 from mapml import memory
@@ -20,7 +19,7 @@ from mapml.objective.problem import Problem, pose
 from mapml.results.posterior import Posterior
 from mapml.results.tables import Table
 from mapml.selection.batches import fit_members
-from mapml.selection.members import Gathering, crew
+from mapml.selection.members import Gathering, as_chain, crew
 from mapml.status import Status
 
 
@@ -78,12 +77,8 @@ def bootstrap(
     fits = found.fit("refits")
     if not (converged := bool(fits.converged.all())):
         warnings.warn(fits.message, FitWarning, stacklevel=2)
-    form, as_chain = fits[0].form, lambda tree: jax.tree.map(lambda values: values[None], tree)
-    if form.affine is not None:
-        slopes, level = as_chain((fits.form.affine.slopes, fits.form.affine.level))
-        form = dataclasses.replace(form, affine=dataclasses.replace(form.affine, slopes=slopes, level=level))
     message = "Converged." if converged else fits.message
-    return Bootstrap(as_chain(fits.params), form, "Bootstrap", converged, message, np.False_, status=fits.status)
+    return Bootstrap(*as_chain(fits), "Bootstrap", converged, message, np.False_, status=fits.status)
 
 
 def _counts(problem: Problem, seed: int, index: int) -> Array:

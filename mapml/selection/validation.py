@@ -3,12 +3,12 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from mapml.data import Data, array, check_indexes, prepare
+from mapml.data import Data, array, check_indexes, prepare, targets
 from mapml.errors import FitWarning, InputError, listing
 from mapml.estimation.fitting import fit_map, fit_ml, fit_problem
 from mapml.estimation.modes import Options
@@ -18,9 +18,11 @@ from mapml.networks import networks_in
 from mapml.objective.problem import pose
 from mapml.passes import take
 from mapml.prediction import predict
+from mapml.prediction.pointwise import log_prob_by_draw
+from mapml.results.posterior import Posterior
 from mapml.results.tables import Table, Tabular, number
 from mapml.selection.folds import Fold, folds_of
-from mapml.selection.members import crew, with_leading_axis
+from mapml.selection.members import Gathering, as_chain, crew
 from mapml.selection.paths import can_share_rows, sweep
 from mapml.selection.scales import differ_only_in_scales
 from mapml.status import Status
@@ -112,7 +114,7 @@ def validate(
         options, failures = {"key": key, "dtype": dtype, "progress": False}, dict[Any, str]()
 
         def run(family: _Family, fold: Fold) -> list[tuple[Any, np.ndarray, str | None]]:
-            scores = list(_scores(family, fold, longest, estimator, options))
+            scores = _scores(family, fold, longest, estimator, options)
             workers.advance(len(scores))
             return scores
 
@@ -147,27 +149,30 @@ def _families(models: Mapping[Any, Model], given: tuple[Any, ...], shared: bool)
 
 def _scores(
     family: _Family, fold: Fold, longest: Fold, estimator: Any, options: dict[str, Any]
-) -> Iterator[tuple[Any, np.ndarray, str | None]]:
+) -> list[tuple[Any, np.ndarray, str | None]]:
     """For each model: its key, the log density of the held-out rows, and why the fit failed if it did."""
-    results, is_rowwise = _fits(family, fold.train, len(longest.train), estimator, options)
+    result, is_rowwise = _fit(family, fold.train, len(longest.train), estimator, options)
     x, y, _ = take(family.data, np.resize(fold.test, len(longest.test)) if is_rowwise else fold.test)
-    for index, result in results:
-        log_density = predict(result, x).log_prob(y)
-        if log_density.shape != (len(y),):
-            raise InputError("Cross-validation scores single rows, but this likelihood treats them as one joint event.")
+    if isinstance(result, Gathering):
+        fits = result.stacked()
+        prediction = predict(Posterior(*as_chain(fits), "MAP", True, "", np.False_), x)
+        log_densities = log_prob_by_draw(prediction, targets(prediction.likelihood, y))
+        reasons = [None if is_fine else result.reasons.get(i, fits.message) for i, is_fine in enumerate(fits.converged)]
+    else:
         is_fine = result.converged or getattr(result, "status", None) == Status.EPOCHS_DONE
-        yield family.keys[index], log_density[: len(fold.test)], None if is_fine else result.message
+        log_densities, reasons = predict(result, x).log_prob(y)[None], [None if is_fine else result.message]
+    if log_densities.shape[1:] != (len(y),):
+        raise InputError("Cross-validation scores single rows, but this likelihood treats them as one joint event.")
+    return list(zip(family.keys, log_densities[:, : len(fold.test)], reasons, strict=True))
 
 
-def _fits(
-    family: _Family, rows: np.ndarray, size: int, estimator: Any, options: dict[str, Any]
-) -> tuple[Iterator[tuple[int, Any]], bool]:
-    """Each model's result with its position, and whether rows are known to be independent."""
+def _fit(family: _Family, rows: np.ndarray, size: int, estimator: Any, options: dict[str, Any]) -> tuple[Any, bool]:
+    """A lone model's result, or a `Gathering` of several; and whether rows are known to be independent."""
     model, (x, y, weights) = family.models[0], take(family.data, rows)
     if estimator not in (fit_map, fit_ml) or networks_in(model):
         extra = {} if weights is None else {"weights": weights}
         is_ours = getattr(estimator, "__module__", "").startswith("mapml.")
-        return iter([(0, estimator(model, x, y, **extra, **(options if is_ours else {})))]), False
+        return estimator(model, x, y, **extra, **(options if is_ours else {})), False
     bound, data = prepare(model, x, y, weights)
     problem = pose(bound, data, with_prior=estimator is fit_map, boxed=True)
     is_rowwise = problem.parts.is_rowwise()
@@ -178,11 +183,11 @@ def _fits(
         padded = pose(bound, data, with_prior=problem.with_prior, boxed=True)
         problem = padded.with_weights(np.where(np.arange(size) < count, np.asarray(data.weights), 0))
     if len(family.models) == 1:
-        return iter([(0, fit_problem(problem, Options(False, options["key"]), std_errors=False)[0])]), is_rowwise
-    members: dict[int, Any] = {}
+        return fit_problem(problem, Options(False, options["key"]), std_errors=False)[0], is_rowwise
+    found = Gathering(len(family.models))
     for where, fit in sweep(problem, family.models, std_errors=False):
-        members |= dict(zip(where, with_leading_axis(fit), strict=True)) if np.ndim(where) else {where: fit}  # type: ignore[call-overload]
-    return iter(members.items()), is_rowwise
+        found.put(where, fit)
+    return found, is_rowwise
 
 
 def _summary(
