@@ -105,7 +105,7 @@ def namespace(*trees: Tree) -> Any:
 
 def may_hold(condition: Array) -> bool:
     """False only if `condition` is known to be false everywhere, so work that depends on it can be skipped."""
-    return is_traced(condition) or bool(np.any(condition))
+    return is_traced(condition) or bool(np.asarray(condition).any())
 
 
 def choose(condition: Array, if_true: T, if_false: T) -> T:
@@ -130,7 +130,7 @@ def as_float(value: Any) -> Array:
 
 
 def to_host(tree: T) -> T:
-    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, jax.core.Tracer) else np.asarray(leaf), tree)
+    return jax.tree.map(lambda a: a if type(a) is np.ndarray or isinstance(a, jax.core.Tracer) else np.asarray(a), tree)
 
 
 def working_dtype() -> np.dtype:

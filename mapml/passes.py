@@ -34,7 +34,7 @@ from mapml.threads import over_runs, stretches, sum_over
 T = TypeVar("T")
 
 _STREAM_FROM_BYTES = 1 << 21
-_ROWS_AT_ONCE = 2048
+_ROWS_AT_ONCE, _CELLS_AT_ONCE = 2048, 1 << 17
 _CELLS_ON_A_DEVICE = 1 << 24  # at once
 _SHARE_OF_MEMORY = 0.25  # that one derived table may take
 
@@ -194,12 +194,12 @@ def _on_devices(function: Callable[..., Any], columns: Tree, args: tuple[Tree, .
 
 
 def _reduced(function: Callable[..., Any], how: str, columns: Tree, args: tuple[Tree, ...]) -> Array:
+    leaves = jax.tree.leaves(columns)
+    if all(type(leaf) is np.ndarray and leaf.size <= _CELLS_AT_ONCE for leaf in leaves):
+        return function(columns, *args)
     if devices.split_of(columns):
         return to_host(devices.run(_reduced_by_share, together(columns), function, how, _fresh(args)))
-    widest = max(jax.tree.leaves(columns), key=lambda column: column.size)
-    if len(runs := stretches(widest)) == 1 and not is_distant(columns):
-        return function(columns, *args)
-    combine = getattr(namespace(columns, args), how)
+    runs, combine = stretches(max(leaves, key=lambda column: column.size)), getattr(namespace(columns, args), how)
     return over_runs(runs, lambda rows: function(take(columns, rows), *args), combine)
 
 
@@ -252,7 +252,7 @@ def _weighted(values: Array, weights: Array | None) -> Array:
     """The sum of each column, then that of the weights."""
     xp = namespace(values, weights)
     weights = xp.ones(len(values), values.dtype) if weights is None else weights
-    return xp.append(weights @ values.reshape(len(values), -1), weights.sum())
+    return xp.concatenate([weights @ values.reshape(len(values), -1), weights.sum(keepdims=True)])
 
 
 def _ends(values: Array) -> Array:

@@ -1,17 +1,22 @@
 """What a linear model with a log-concave density lets a search leave out."""
 
+from typing import Any
+
+import jax
 import numpy as np
 import numpyro.distributions as dist
 
 from mapml.arrays import Array, epsilon, under_trace
 from mapml.estimation import diagnosis
-from mapml.estimation.search import Outcome
+from mapml.estimation.search import Outcome, Search
+from mapml.objective.curvature import Order
 from mapml.objective.distributions import unwrapped
 from mapml.objective.problem import Problem
 from mapml.solvers.newton import Point
 from mapml.status import Status
 
-_FEW = 64  # rows, on which least squares is quicker than a compiled step
+_FEW_ROWS = 64  # on which least squares is quicker than a compiled step
+_FEW_STEPS = 8
 
 
 def shows_its_faults(problem: Problem, start: Array) -> bool:
@@ -34,16 +39,49 @@ def is_plain_mode(problem: Problem, point: Point, nats: float) -> bool:
     return is_sound and point.decrement <= nats and not diagnosis.has_collapsed(problem, point.report, point.rounding)
 
 
-def has_no_quieter_mode(problem: Problem, outcome: Outcome) -> bool:
-    """Under Normal priors, the squared residuals grow more slowly than the noise's variance until they are twice the
-    least that they can be. So up to there the two agree only once."""
-    rows, slots = problem.objective.rows, zip(problem.priors, problem.space.slots, strict=True)
-    priors = {type(unwrapped(p)) for p, slot in slots if p is not None and slot.path[0] not in problem.noise.names}
-    _, table, y, weights = rows.columns
-    is_known = priors == {dist.Normal} and problem.noise.least_squares and outcome.status == Status.CONVERGED
-    if not is_known or rows.count > _FEW or y.ndim > 1:
-        return False
-    roots = np.sqrt(np.asarray(weights))
-    columns = np.column_stack([np.asarray(table), np.ones(len(y))]) * roots[:, None]
-    least = np.sum((roots * y - columns @ np.linalg.lstsq(columns, roots * y, rcond=0)[0]) ** 2)
-    return outcome.report.sums.squares * np.exp(2 * outcome.vector[problem.is_noise].sum()) < 2 * least
+def from_least_squares(search: Search, nats: float) -> Outcome | None:
+    """A few Newton steps from the least-squares line. None unless they reach what must be the only mode."""
+    problem, design = search.problem, search.problem.space.design
+    _, table, y, weights = jax.tree.map(np.asarray, problem.objective.rows.columns)
+    assert design is not None and design.unmix is not None
+    roots = np.sqrt(weights)
+    columns = np.column_stack([table @ design.unmix, np.ones(len(y))]) * roots[:, None]
+    units = np.maximum(abs(columns).max(axis=0), np.finfo(y.dtype).tiny)
+    *slopes, level = line = np.linalg.lstsq(columns / units, roots * y)[0] / units
+    least = np.sum((roots * y - columns @ line) ** 2)
+    ends = np.cumsum([problem.space.slots[i].size for i in design.coefs])
+    pieces = dict(zip(design.coefs, np.split(np.array(slopes), ends[:-1]), strict=True)) | {design.intercept: level}
+    log_scale = np.log(least / weights.sum()) / 2
+    start = problem.space.join([pieces.get(i, log_scale) for i in range(len(problem.space.slots))])
+    point = search.newton(start, problem.free, Order.EXACT, nats, most=_FEW_STEPS)
+    if is_plain_mode(problem, point, nats) and _is_only_mode(problem, point, least):
+        return diagnosis.accept(point, problem.free, np.int32(Status.CONVERGED))
+    return None
+
+
+def suits_least_squares(problem: Problem) -> bool:
+    """One output with a free Gaussian scale, a free intercept, few stored rows, and Normal or flat priors."""
+    rows, design = problem.objective.rows, problem.space.design
+    is_line = problem.noise.least_squares and design is not None and design.shifted and problem.data.y.ndim == 1
+    is_free = all(fixed is None for fixed in problem.space.fixed)
+    is_small = rows.count <= _FEW_ROWS and rows.split is None
+    return is_line and is_free and is_small and all(type(p) is dist.Normal for p in _signal_priors(problem).values())
+
+
+def _is_only_mode(problem: Problem, point: Point, least: Array) -> bool:
+    """Under Normal priors the squared residuals grow more slowly than the noise's variance until they are twice the
+    `least` there can be, so up to there the two balance only once. The priors' cost here bounds them at any other mode.
+    """
+    assert problem.space.design is not None
+    leaves, squares = problem.space.design.to_user(problem.space.split(point.params)), point.report.sums.squares
+    cost = sum(
+        np.sum(((leaves[i] - np.asarray(p.loc)) / np.asarray(p.scale)) ** 2) for i, p in _signal_priors(problem).items()
+    )
+    residuals = squares * np.exp(2 * point.params[problem.is_noise].sum())
+    return residuals * squares < 2 * least * (squares - cost)
+
+
+def _signal_priors(problem: Problem) -> dict[int, Any]:
+    slots = enumerate(zip(problem.priors, problem.space.slots, strict=True))
+    on_signal = {i: unwrapped(p) for i, (p, slot) in slots if p is not None and slot.path[0] not in problem.noise.names}
+    return on_signal if problem.with_prior else {}

@@ -38,8 +38,12 @@ def solve(search: Search, start: Array, tolerance: float | None) -> Outcome:
         if shortcut is not None:
             return shortcut
     is_plain = tolerance is None and concave.shows_its_faults(problem, start)
+    if is_plain and concave.suits_least_squares(problem):
+        shortcut = concave.from_least_squares(search, diagnosis.polished())
+        if shortcut is not None:
+            return shortcut
     outcome = finish(search, steer(search, start, prior_weight=1.0), tolerance, is_plain)
-    if noise_can_hide_signal(problem) and not (is_plain and concave.has_no_quieter_mode(problem, outcome)):
+    if noise_can_hide_signal(problem):
         # From a start that explains nothing, a tight prior can hold the fit at a mode that calls it all noise.
         other = steer(search, steer(search, start, prior_weight=0.0)[0], prior_weight=1.0)
         if may_hold(_differ(other[0], outcome)):
@@ -64,7 +68,7 @@ def steer(search: Search, vector: Array, prior_weight: float) -> tuple[Array, Ge
         vector, geometry = point.params, _rescaled(point)
         if scale_is_a_logarithm(problem):
             vector = vector + noise * namespace(point).log(point.unit)
-            if not ((problem.objective.priors and not problem.is_log_concave) or may_hold(noise.sum() > 1)):
+            if not (problem.objective.priors or may_hold(noise.sum() > 1)):
                 return vector, geometry
         return run(noise, geometry, most=_NOISE_STEPS).params, geometry
     if problem.is_linear and prior_weight:

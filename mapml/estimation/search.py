@@ -87,7 +87,7 @@ class Search:
 
     def complete(self, leg: Callable[..., loop.Run], run: loop.Run, tolerance: Array, most: Array) -> loop.Run:
         tolerance, xp = cast(tolerance), namespace(self.steps, most)
-        limit = xp.asarray(xp.clip(self.limit - self.steps, 1, most), np.int32)
+        limit = xp.asarray(xp.minimum(xp.maximum(self.limit - self.steps, 1), most), np.int32)
 
         def watch(values: np.ndarray) -> None:
             self.advance(len(values))
@@ -143,7 +143,7 @@ class Search:
     def _first_leg(self) -> int:
         size = self.problem.space.size
         work = (self.problem.objective.rows.count + 10 * min(size, 1000)) * size * (min(size, 1000) + 20)
-        return int(np.clip(_WORK_IN_FIRST_LEG / work, 1, loop.HISTORY))
+        return int(min(max(_WORK_IN_FIRST_LEG / work, 1), loop.HISTORY))
 
 
 @compiled()

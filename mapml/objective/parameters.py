@@ -136,9 +136,9 @@ def _leaf(
             "constraint that NumPyro's biject_to knows."
         ) from None
     place = constraint & support
-    if not all(fits_within(np.shape(bound), shape) for bound in place.limits()):
+    if not all(fits_within(np.shape(bound), shape) for bound in place.bounds or ()):
         raise InputError(f"The bounds on {label!r} do not fit its shape {shape}.")
-    if not is_traced(place) and np.any(np.greater_equal(*place.limits())):
+    if place.bounds and not is_traced(place) and np.any(np.greater_equal(*place.limits())):
         raise InputError(f"The prior and constraints leave no value of {label!r} possible. To hold it, use fixed.")
     if fixed is not None:
         fixed = cast(xp.broadcast_to(fixed, shape))

@@ -26,6 +26,8 @@ class Region:
         return self.bounds is None and self.joint is None
 
     def __and__(self, other: "Region") -> "Region":
+        if self.everywhere or other.everywhere:
+            return other if self.everywhere else self
         joint = other.joint if self.joint is None else self.joint
         if self.bounds is None or other.bounds is None:
             return replace(other if self.bounds is None else self, joint=joint)
@@ -65,7 +67,7 @@ class Region:
 
     def edge_count(self, shape: tuple[int, ...]) -> Array:
         """For each coordinate: 1 if it nears a bound as it falls, 2 if also as it rises, else 0."""
-        if self.joint is not None or self.boxed:
+        if self.joint is not None or self.boxed or self.bounds is None:
             return np.zeros(self.free_shape(shape), int)
         xp = namespace(self.bounds)
         return sum(xp.isfinite(bound).astype(int) for bound in self.limits()) + np.zeros(shape, int)

@@ -1,5 +1,7 @@
 """The map from one unconstrained vector to the user's parameters."""
 
+import functools
+import itertools
 import math
 from typing import Any, NamedTuple
 
@@ -47,22 +49,22 @@ class Space:
     slots: tuple[Slot, ...] = static()
     structure: Any = static()
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return sum(slot.size for slot in self.slots)
 
     def split(self, vector: Array) -> list[Array | None]:
-        ends = np.cumsum([slot.size for slot in self.slots])
+        ends = itertools.accumulate(slot.size for slot in self.slots)
         return [
             None if slot.free_shape is None else vector[end - slot.size : end].reshape(slot.free_shape)
-            for slot, end in zip(self.slots, ends.tolist(), strict=True)
+            for slot, end in zip(self.slots, ends, strict=True)
         ]
 
     def join(self, pieces: list[Any]) -> Array:
         """One vector from a value, or an array, for each slot."""
         xp = namespace(pieces)
         pairs = [(p, slot.free_shape) for p, slot in zip(pieces, self.slots, strict=True) if slot.size]
-        return xp.concatenate([xp.broadcast_to(piece, shape).reshape(-1) for piece, shape in pairs])
+        return xp.concatenate([xp.full(shape, piece).reshape(-1) for piece, shape in pairs])
 
     def free_entries(self) -> Array:
         """Which entries of the flattened parameters are not fixed."""
