@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 from mapml.arrays import Array, Params, as_key, cast, choose, host_random, to_host, under_trace
+from mapml.devices import uploaded
 from mapml.errors import InputError
 from mapml.estimation.given import as_pieces, as_tree
 from mapml.estimation.search import Outcome
@@ -84,7 +85,7 @@ def train(
     # From a start that explains nothing, the whole prior can hold the fit at a mode that calls it all noise.
     easing = _EASING if problem.noise.may_collapse and problem.objective.priors and not optimizer else None
     plan = cast(Plan(None if optimizer else scaling, easing, count, budget.steps_per_epoch, budget.steps))
-    leg = functools.partial(_leg, optimizer or _ADAM, *jax.device_put((objective, plan)))
+    leg = functools.partial(_leg, optimizer or _ADAM, *uploaded((objective, plan)))
     state = State(params, _start(optimizer or _ADAM, params), np.int32(0))
 
     def ended(state: State, status: Status) -> Outcome:
