@@ -12,6 +12,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from mapml.arrays import Array, cast, epsilon, to_host
+from mapml.compiling import compiled
 from mapml.estimation.search import Outcome, blank_report
 from mapml.objective.curvature import Order, Request, measure
 from mapml.objective.density import Objective
@@ -87,7 +88,7 @@ def _corrected(inverses: np.ndarray, moves: np.ndarray, changes: np.ndarray) -> 
     return inverses + half + half.mT
 
 
-@jax.jit
+@compiled()
 def _slopes(objective: Objective, priors: Any, vectors: Array) -> tuple[Array, Array]:
     def one(own: Any, vector: Array) -> tuple[Array, Array]:
         (value, _), gradient = dataclasses.replace(objective, priors=own).value_and_gradient(vector)
@@ -96,13 +97,13 @@ def _slopes(objective: Objective, priors: Any, vectors: Array) -> tuple[Array, A
     return jax.vmap(one)(priors, vectors)
 
 
-@jax.jit
+@compiled()
 def _data_curvature(objective: Objective, vector: Array) -> Array:
     request, eye = Request(np.int32(Order.EXACT), np.False_, cast(0)), cast(np.eye(len(vector)))
     return measure(dataclasses.replace(objective, jacobian=None), vector, eye, request)[1]["curvature"]
 
 
-@jax.jit
+@compiled()
 def _prior_curvatures(objective: Objective, priors: Any) -> Array:
     def log_prior(vector: Array, own: Any) -> Array:
         return dataclasses.replace(objective, priors=own).log_prior(objective.space.decode(vector))

@@ -1,13 +1,12 @@
 """The path for a grouped model, in time linear in the number of groups."""
 
-import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from mapml.arrays import Array, cast, epsilon, to_host
+from mapml.compiling import compiled
 from mapml.estimation import dense, diagnosis
 from mapml.estimation.search import MOST_LOG_STEP, Outcome, Search, blank_report, objective_at
 from mapml.objective import arrowhead
@@ -62,19 +61,19 @@ def solve(search: Search, start: Array, tolerance: float | None, in_full: bool =
     return dense.finish(search, (outcome.vector, None), None)
 
 
-@jax.jit
+@compiled()
 def _start(vector: Array, grouping: Grouping) -> PlainState:
     count, (groups, width) = len(grouping.shared), grouping.local.shape
     shapes = (count, count), (groups, width, count), (groups, width, width)
     return initial_state(vector, Arrowhead(*(jnp.zeros(shape, vector.dtype) for shape in shapes)), blank_report())
 
 
-@jax.jit
+@compiled()
 def _step(state: PlainState) -> tuple[Array, Array]:
     return state.point.newton_step, state.point.decrement
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@compiled(0)
 def _leg(
     level: Order,
     objective: Objective,

@@ -5,14 +5,13 @@ and those most eager to leave. The cost follows their number, however many more 
 """
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from scipy.linalg import lapack
 
 from mapml.arrays import Array, cast, epsilon, to_host
+from mapml.compiling import compiled
 from mapml.errors import InputError
 from mapml.estimation import diagnosis
 from mapml.estimation.search import Outcome, Search
@@ -111,7 +110,7 @@ def _point(problem: Problem, vector: Array) -> _Point:
     return _Point(vector, float(value), report, gradient - slope * np.sign(vector - knot), corners)
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@compiled(2)
 def _evaluate(objective: Objective, vector: Array, aligned: frozenset[int]) -> tuple[Any, ...]:
     (value, report), gradient = objective.value_and_gradient(vector)
     return value, Report(*report), gradient, corners_at(objective, vector, aligned)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mapml.arrays import Array, cast, is_distant, to_host
+from mapml.compiling import compiled
 from mapml.objective.curvature import pushed
 from mapml.objective.density import Objective
 from mapml.objective.distributions import unwrapped
@@ -17,6 +18,7 @@ from mapml.objective.tracing import Traced
 from mapml.threads import stretches, sum_over
 
 _PRODUCTS_AT_ONCE = 16
+_SPARSE = 1 / 16  # of the columns; picking out fewer is quicker than a product with all
 
 
 class Features:
@@ -63,6 +65,9 @@ class Features:
         return plain and not mixed and not any(isinstance(group, Traced) for group in objective.priors)
 
     def outputs(self, vector: np.ndarray) -> np.ndarray:
+        used = np.flatnonzero((vector != 0) & ((self.column >= 0) | self.is_level))
+        if len(used) < _SPARSE * len(self.centre):
+            return self.columns(used) @ vector[used]
         slopes = np.empty(len(self.centre))
         slopes[self.column[self.column >= 0]] = vector[self.column >= 0]
         return self.table @ slopes - self.centre @ slopes + vector[self.is_level].sum()
@@ -117,18 +122,18 @@ def prior_terms(objective: Objective, vector: Array) -> tuple[np.ndarray, np.nda
     return to_host(_prior_terms(dataclasses.replace(objective, rows=None), cast(vector)))  # type: ignore[arg-type]
 
 
-@jax.jit
+@compiled()
 def _prior_terms(objective: Objective, vector: Array) -> tuple[Array, Array]:
     slope = jax.grad(lambda at: -objective.log_prior(objective.space.decode(at)))
     return jax.jvp(slope, (vector,), (jnp.ones_like(vector),))
 
 
-@jax.jit
+@compiled()
 def _products(objective: Objective, vector: Array, directions: Array) -> Array:
     return pushed(lambda at: objective.value_and_gradient(at)[1], (vector,), directions)[1]
 
 
-@jax.jit
+@compiled()
 def _row_curvatures(objective: Objective, vector: Array, outputs: Array, block: Block) -> Array:
     params = objective.space.decode(vector).params
     slope = jax.grad(lambda f: objective.loss(params, f, block)[0])
