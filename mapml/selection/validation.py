@@ -110,11 +110,10 @@ def validate(
         likelihood, (_, y, weights) = families[0].models[0].likelihood, families[0].data
         splits = folds_of(folds, len(y), likelihood.encode(y) if isinstance(likelihood, Classifier) else None, key)
         totals, visits = {name: np.zeros(len(y)) for name in models}, np.zeros(len(y))
-        longest = Fold(*(max(side, key=len) for side in zip(*splits, strict=True)))
         options, failures = {"key": key, "dtype": dtype, "progress": False}, dict[Any, str]()
 
         def run(family: _Family, fold: Fold) -> list[tuple[Any, np.ndarray, str | None]]:
-            scores = _scores(family, fold, longest, estimator, options)
+            scores = _scores(family, fold, estimator, options)
             workers.advance(len(scores))
             return scores
 
@@ -148,11 +147,10 @@ def _families(models: Mapping[Any, Model], given: tuple[Any, ...], shared: bool)
 
 
 def _scores(
-    family: _Family, fold: Fold, longest: Fold, estimator: Any, options: dict[str, Any]
+    family: _Family, fold: Fold, estimator: Any, options: dict[str, Any]
 ) -> list[tuple[Any, np.ndarray, str | None]]:
     """For each model: its key, the log density of the held-out rows, and why the fit failed if it did."""
-    result, is_rowwise = _fit(family, fold.train, len(longest.train), estimator, options)
-    x, y, _ = take(family.data, np.resize(fold.test, len(longest.test)) if is_rowwise else fold.test)
+    result, (x, y, _) = _fit(family, fold.train, estimator, options), take(family.data, fold.test)
     if isinstance(result, Gathering):
         fits = result.stacked()
         prediction = predict(Posterior(*as_chain(fits), "MAP", True, "", np.False_), x)
@@ -163,31 +161,23 @@ def _scores(
         log_densities, reasons = predict(result, x).log_prob(y)[None], [None if is_fine else result.message]
     if log_densities.shape[1:] != (len(y),):
         raise InputError("Cross-validation scores single rows, but this likelihood treats them as one joint event.")
-    return list(zip(family.keys, log_densities[:, : len(fold.test)], reasons, strict=True))
+    return list(zip(family.keys, log_densities, reasons, strict=True))
 
 
-def _fit(family: _Family, rows: np.ndarray, size: int, estimator: Any, options: dict[str, Any]) -> tuple[Any, bool]:
-    """A lone model's result, or a `Gathering` of several; and whether rows are known to be independent."""
+def _fit(family: _Family, rows: np.ndarray, estimator: Any, options: dict[str, Any]) -> Any:
+    """A lone model's result, or a `Gathering` of several."""
     model, (x, y, weights) = family.models[0], take(family.data, rows)
     if estimator not in (fit_map, fit_ml) or networks_in(model):
         extra = {} if weights is None else {"weights": weights}
         is_ours = getattr(estimator, "__module__", "").startswith("mapml.")
-        return estimator(model, x, y, **extra, **(options if is_ours else {})), False
-    bound, data = prepare(model, x, y, weights)
-    problem = pose(bound, data, with_prior=estimator is fit_map, boxed=True)
-    is_rowwise = problem.parts.is_rowwise()
-    if is_rowwise and not problem.parts.is_ready and len(problem.data.y) <= size:
-        # Rows repeated at no weight give every fold one shape, and so one compiled program.
-        count, data = len(problem.data.y), problem.data
-        data = take(data._replace(weights=np.ones(count) if weights is None else data.weights), np.arange(size) % count)
-        padded = pose(bound, data, with_prior=problem.with_prior, boxed=True)
-        problem = padded.with_weights(np.where(np.arange(size) < count, np.asarray(data.weights), 0))
+        return estimator(model, x, y, **extra, **(options if is_ours else {}))
+    problem = pose(*prepare(model, x, y, weights), with_prior=estimator is fit_map, boxed=True)
     if len(family.models) == 1:
-        return fit_problem(problem, Options(False, options["key"]), std_errors=False)[0], is_rowwise
+        return fit_problem(problem, Options(False, options["key"]), std_errors=False)[0]
     found = Gathering(len(family.models))
     for where, fit in sweep(problem, family.models, std_errors=False):
         found.put(where, fit)
-    return found, is_rowwise
+    return found
 
 
 def _summary(
