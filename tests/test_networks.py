@@ -141,3 +141,10 @@ def test_a_convnet_is_convolutions_and_pooling():
 def test_bad_input(call, cause):
     with pytest.raises(InputError, match=cause):
         call()
+
+
+def test_an_activation_of_the_users_own_is_read_afresh():
+    gain, params = [1.0], {"kernels": [np.ones((1, 1)), np.ones(1)], "biases": [np.zeros(1), 0.0]}
+    model = Model(mlp(1, lambda h: gain[0] * h), likelihoods.gaussian(1))
+    for gain[0] in (1.0, 3.0):
+        assert_allclose(mapml.log_likelihood(model, params, [2.0], [0.0]), scipy.stats.norm.logpdf(2 * gain[0]))
