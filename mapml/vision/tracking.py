@@ -25,7 +25,7 @@ from mapml.vision.guesses import mirror_guess, pose_guesses
 from mapml.vision.rotations import rotate, rotation_matrix, rotation_vector
 from mapml.vision.views import Views, is_robust
 
-_STEPS_BY_ROUND = (3, 3, 6, 12, 20)  # in each of the solver's stages
+_STEPS_BY_ROUND = (4, 5, 8, 12, 20)  # in each of the solver's stages
 _MIRROR = 1  # its place among the guesses
 _MERGING, _SAME = 0.15, 1e-3  # radians between two guesses: on their way, and at their ends
 
