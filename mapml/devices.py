@@ -144,6 +144,15 @@ def find_split(values: list[Any]) -> Split | None:
     return max(splits, key=lambda split: split.shares, default=None)
 
 
+def with_automatic_sharding(function: Callable[[Tree], Any], rows: Tree) -> Any:
+    """`function(rows)`. Traced rows whose type names their sharding would make every slice and product name its own."""
+    typed = [jax.typeof(a).sharding for a in jax.tree.leaves(rows) if isinstance(a, jax.core.Tracer)]
+    if (mesh := next((sharding.mesh for sharding in typed if any(sharding.spec)), None)) is None:
+        return function(rows)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(function, out_sharding=PartitionSpec())(rows)
+
+
 def shard_rows(x: Any, y: Any = None, weights: Any = None, *, mesh: Mesh | None = None) -> tuple[Any, Any, Any]:
     """`(x, y, weights)` split by rows over the devices of `mesh`, by default all, whatever the number of rows.
 

@@ -75,6 +75,8 @@ def numbers(name: str, values: Array) -> Array:
         values = _from_objects(name, values)
     if values.dtype.kind in "mM":
         raise InputError(f"{name} holds {values.dtype} values, such as {values.flat[0]} at row 0. {DATES}")
+    if values.dtype == jax.numpy.bfloat16:
+        values = values.astype(np.float32)
     if values.dtype.kind not in "biuf":
         raise InputError(f"{name} holds {values.dtype} values; convert them to real numbers.")
     if not values.dtype.isnative:

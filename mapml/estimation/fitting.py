@@ -7,6 +7,7 @@ from typing import Any
 import optax
 
 from mapml.arrays import under_trace
+from mapml.devices import with_automatic_sharding
 from mapml.errors import FitWarning
 from mapml.estimation import offsets, rounding
 from mapml.estimation.assembly import assemble
@@ -100,16 +101,23 @@ def fit_map(
 
 
 def _fit(model: Model, data: tuple[Any, ...], options: Options, dtype: Any, std_errors: bool, with_prior: bool) -> Fit:
+    fit, warn = with_automatic_sharding(lambda rows: _fitted(model, rows, options, dtype, std_errors, with_prior), data)
+    if warn is True:
+        warnings.warn(fit.message, FitWarning, stacklevel=3)
+    return fit
+
+
+def _fitted(
+    model: Model, data: Any, options: Options, dtype: Any, std_errors: bool, with_prior: bool
+) -> tuple[Fit, bool]:
     with one_blas_thread(), prepared(model, data, dtype, options.in_batches) as (model, rows):
         own_optimizer = options.optimizer is not None
         boxed = not (own_optimizer or options.in_batches or networks_in(model))
         rows, level = offsets.taken_out(model, rows)
         problem = pose(model, rows, with_prior=with_prior, plain=own_optimizer, boxed=boxed)
         fit, warn = fit_problem(problem, options, std_errors)
-    if warn:
-        warnings.warn(fit.message, FitWarning, stacklevel=3)
     params, form = offsets.put_back(fit.params, fit.form, level)
-    return dataclasses.replace(fit, params=params, form=form)
+    return dataclasses.replace(fit, params=params, form=form), bool(warn)
 
 
 def fit_problem(problem: Problem, options: Options, std_errors: bool) -> tuple[Fit, bool]:

@@ -36,4 +36,6 @@ def put_back(params: Params, form: Form, level: Array | None) -> tuple[Params, F
     if level is None:
         return params, form
     affine = dataclasses.replace(form.affine, level=as_float(form.affine.level) + level)
-    return params | {"intercept": as_float(params["intercept"]) + level}, dataclasses.replace(form, affine=affine)
+    return params | {"intercept": as_float(as_float(params["intercept"]) + level)}, dataclasses.replace(
+        form, affine=affine
+    )

@@ -108,12 +108,13 @@ def middle(table: Array, weights: Array | None) -> Array:
     centre = mean(sample, None if counts is None else derived(_all_counting, counts))
     if not is_traced(centre) and not np.all(abs(centre) <= 1e150):
         raise InputError(_TOO_LARGE)
-    return as_float(cast(centre)) if isinstance(table, Shards) else centre  # as it is taken from them there
+    is_rounded = isinstance(table, Shards) and table.itemsize < 8  # as it is taken from them there
+    return as_float(cast(centre)) if is_rounded else centre
 
 
 def centred(table: Array, centre: Array) -> Array:
     """In the working precision, to which they are rounded only once they are small."""
-    return derived(_centred, table, centre)
+    return cast(derived(_centred, table, centre))
 
 
 def whitened(table: Array, centre: Array) -> tuple[Array | None, Array]:
@@ -125,7 +126,7 @@ def whitened(table: Array, centre: Array) -> tuple[Array | None, Array]:
     if width > 1:
         mix, unmix, condition = _whitening(total(_centred_gram, sampled(table, max(2048, 8 * width)), centre))
         if may_hold(condition > _condition_limit(len(table), working_dtype())):
-            return derived(_mixed, table, centre, mix), unmix
+            return cast(derived(_mixed, table, centre, mix)), unmix
     return None, np.eye(width)
 
 

@@ -155,8 +155,25 @@ def test_inside_the_users_own_mesh_and_jit():
         fit = mapml.fit_ml(LOGISTIC, *sharded((X, Y > 0), mesh))
         assert mapml.predict(fit, sharded(X, mesh)).labels.shape == (ROWS,)
     np.testing.assert_allclose(flat(fit.params), expected, rtol=1e-7)
-    rows = sharded((X, Y > 0), Mesh(mesh.devices, mesh.axis_names))
-    np.testing.assert_allclose(flat(jax.jit(lambda *a: mapml.fit_ml(LOGISTIC, *a).params)(*rows)), expected, atol=1e-4)
+
+    @jax.jit
+    def fitted(x, y):
+        return (fit := mapml.fit_ml(LOGISTIC, x, y)).params, mapml.predict(fit, x).mean
+
+    for own in (mesh, Mesh(mesh.devices, mesh.axis_names)):
+        params, mean = fitted(*sharded((X, Y > 0), own))
+        np.testing.assert_allclose(flat(params), expected, atol=1e-4)
+        assert not mean.sharding.is_fully_replicated
+
+
+@pytest.mark.slow
+def test_single_precision_centres_wide_rows_on_their_devices_and_takes_bfloat16():
+    x, y, _ = mapml.shard_rows(X.astype(float) + 1e9, SIGNS)
+    fit, peer = mapml.fit_ml(LOGISTIC, x, y, dtype=np.float32), sm.Logit(Y > 0, sm.add_constant(X)).fit()
+    assert abs((fit.params["coef"] - peer.params[1:]) / peer.bse[1:]).max() < 0.05
+    coarse = jnp.asarray(X, jnp.bfloat16)
+    expected = np.linalg.lstsq(sm.add_constant(np.asarray(coarse, float)), Y)[0]
+    np.testing.assert_allclose(flat(mapml.fit_ml(LINE, *sharded((coarse, Y))).params), expected, atol=1e-9)
 
 
 def test_bad_rows_are_named():
