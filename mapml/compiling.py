@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mapml.arrays import Array, Tree, record, static, under_trace
+from mapml.arrays import Array, Tree, record, static, to_host, under_trace
 
 _SMALL_BYTES = 1 << 21
 _MOST_PROGRAMS = 64  # of each function
@@ -47,7 +47,8 @@ class Compiled:
         signature = structure, tuple(kinds), tuple(args[i] for i in self._static)
         program = self._packed(signature, *map(np.shape, others))
         cells, rest = program(np.concatenate([np.zeros(0), *small], axis=None, dtype=dtype), others)
-        return cells.structure.unflatten(_unpacked(np.asarray(cells.values), cells.kinds, map(np.asarray, rest)))
+        values, rest = to_host((cells.values, rest))
+        return cells.structure.unflatten(_unpacked(values, cells.kinds, iter(rest)))
 
     def _program_for(self, signature: Any, *shapes: tuple[int, ...]) -> Callable[..., Any]:
         packed = functools.wraps(self._function)(lambda *arrays: self._on_packed(signature, *arrays))

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import jax
 import threadpoolctl
 
 from mapml.arrays import Array, is_traced, namespace, precision, working_dtype
@@ -54,10 +55,10 @@ def for_each(jobs: Sequence[T], function: Callable[[T], Any]) -> list[Any]:
 
 def in_threads(jobs: Sequence[T], function: Callable[[T], Any], workers: int) -> list[Any]:
     """The results, in the caller's precision. Ctrl-C returns at once, and the jobs under way end by themselves."""
-    pool, dtype = ThreadPoolExecutor(workers), working_dtype()
+    pool, dtype, device = ThreadPoolExecutor(workers), working_dtype(), jax.config.values["jax_default_device"]
 
     def in_precision(job: T) -> Any:
-        with precision(dtype):
+        with precision(dtype), jax.default_device(device):
             return function(job)
 
     try:

@@ -10,7 +10,7 @@ import numpy as np
 import numpyro.distributions as dist
 import optax
 
-from mapml.arrays import Array, Params, cast, host_random, working_dtype
+from mapml.arrays import Array, Params, cast, host_random, to_host, working_dtype
 from mapml.data import check_count
 from mapml.errors import FitWarning, InputError, listing
 from mapml.estimation import blocks, offsets, rounding, uncertainty
@@ -180,7 +180,7 @@ def _objective_at(problem: Problem, vectors: Array, progress: bool | None) -> np
     values = []
     with progress_bar(progress, "checking", "draws", batches.shape[0] * size) as advance:
         for batch in batches:
-            values.append(np.asarray(_values(problem.objective, batch)))
+            values.append(to_host(_values(problem.objective, batch)))
             advance(size)
     return np.concatenate(values)[: len(vectors)]
 

@@ -58,8 +58,8 @@ except KeyboardInterrupt:
 os._exit(0)
 """
 LONG = {
-    "one long pass": ("leg", (45_000, 990), "mapml.fit_map(logistic, x, y, restarts=50)"),
-    "a file": ("leg", (45_000, 990), "mapml.fit_map(logistic, on_disk(x), y, restarts=50)"),
+    "one long pass": ("leg", (140_000, 990), "mapml.fit_map(logistic, x, y, restarts=9)"),
+    "a file": ("leg", (140_000, 990), "mapml.fit_map(logistic, on_disk(x), y, restarts=9)"),
     "many steps": ("leg", (20_000, 5), "mapml.fit_map(logistic, x, y, epochs=10**6)"),
     "chains": ("(leg)", (200_000, 20), "mapml.sample_posterior(logistic, x, y, draws=10**5)"),
 }
