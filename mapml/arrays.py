@@ -6,10 +6,7 @@ Outside a JAX trace the edge of the library computes in NumPy, which compiles no
 
 import dataclasses
 import math
-import threading
-import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
@@ -25,7 +22,6 @@ Tree: TypeAlias = Any
 Params: TypeAlias = dict[str, Any]
 T = TypeVar("T")
 
-_BRIEF_SECONDS = 1.5e-4  # starting a thread takes as long
 _PLAIN = (np.ndarray, np.generic, float, int)
 
 
@@ -134,21 +130,7 @@ def as_float(value: Any) -> Array:
 
 
 def to_host(tree: T) -> T:
-    return jax.tree.map(lambda a: a if type(a) is np.ndarray or isinstance(a, jax.core.Tracer) else _fetched(a), tree)
-
-
-def _fetched(value: Any) -> np.ndarray:
-    """JAX's own wait for a result is deaf to Ctrl-C, so another thread does any that is long."""
-    if isinstance(value, jax.Array) and threading.current_thread() is threading.main_thread():
-        deadline = time.perf_counter() + _BRIEF_SECONDS
-        while not (is_ready := value.is_ready()) and time.perf_counter() < deadline:
-            pass
-        if not is_ready:
-            waiter = ThreadPoolExecutor(1)
-            fetching = waiter.submit(np.asarray, value)
-            waiter.shutdown(wait=False)
-            return fetching.result()
-    return np.asarray(value)
+    return jax.tree.map(lambda a: a if type(a) is np.ndarray or isinstance(a, jax.core.Tracer) else np.asarray(a), tree)
 
 
 def working_dtype() -> np.dtype:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mapml.arrays import Array, Tree, record, static, to_host, under_trace
+from mapml.arrays import Array, Tree, record, static, under_trace
 
 _SMALL_BYTES = 1 << 21
 _MOST_PROGRAMS = 64  # of each function
@@ -38,7 +38,7 @@ class Compiled:
                 small.append(leaf)
                 continue
             size += getattr(leaf, "nbytes", 0)
-            if size > _SMALL_BYTES or isinstance(leaf, jax.core.Tracer) or getattr(leaf, "committed", False):
+            if size > _SMALL_BYTES or isinstance(leaf, jax.Array | jax.core.Tracer):
                 return self.plain(*args)
             kinds.append(None)  # type: ignore[arg-type]
             others.append(leaf)
@@ -47,8 +47,7 @@ class Compiled:
         signature = structure, tuple(kinds), tuple(args[i] for i in self._static)
         program = self._packed(signature, *map(np.shape, others))
         cells, rest = program(np.concatenate([np.zeros(0), *small], axis=None, dtype=dtype), others)
-        values, rest = to_host((cells.values, rest))
-        return cells.structure.unflatten(_unpacked(values, cells.kinds, iter(rest)))
+        return cells.structure.unflatten(_unpacked(np.asarray(cells.values), cells.kinds, map(np.asarray, rest)))
 
     def _program_for(self, signature: Any, *shapes: tuple[int, ...]) -> Callable[..., Any]:
         packed = functools.wraps(self._function)(lambda *arrays: self._on_packed(signature, *arrays))

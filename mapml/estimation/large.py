@@ -138,7 +138,8 @@ def _abandoned(problem: Problem, vector: Array, suspects: Array) -> Outcome:
 def _prove(search: Search, vector: Array, whiten: Whitening) -> Certificate:
     # A separated direction holds almost none of the slope, so only a close solution gives its part of the step.
     is_close = isinstance(whiten, Structured) and _has_flat_prior(search)
-    return to_host(_certify(search.problem.objective, vector, whiten, cast(epsilon() ** 0.45 if is_close else 0.03)))
+    objective, tolerance = search.problem.objective, cast(epsilon() ** 0.45 if is_close else 0.03)
+    return to_host(objective.awaited(_certify(objective, vector, whiten, tolerance)))
 
 
 def _runaway(search: Search, vector: Array, whiten: Whitening, proof: Certificate) -> Array:

@@ -93,9 +93,9 @@ class Search:
             self.advance(len(values))
             self.history.append(values)
 
-        rows = self.problem.objective.rows
+        rows, awaited = self.problem.objective.rows, self.problem.objective.awaited
         pacing = self._first_leg(), watch, rows.spans_processes
-        run = loop.complete(lambda r, n: leg(r, tolerance, n), rows.beside(run), tolerance, limit, *pacing)
+        run = loop.complete(lambda r, n: awaited(leg(r, tolerance, n)), rows.beside(run), tolerance, limit, *pacing)
         self.steps = namespace(run.steps, self.steps).minimum(self.steps + run.steps, self.limit)
         return run
 
@@ -118,7 +118,8 @@ class Search:
     def look(self, at: Array, free: Array, order: Any, geometry: Geometry | None) -> tuple[Point, tuple[Array, Array]]:
         """The quadratic model at a point, and the slope and curvature there along the axes of `geometry`."""
         leg, run = self._begin(at, free, order, geometry, False, 1.0)
-        state = to_host(leg(self.problem.objective.rows.beside(run), cast(0), np.int32(1))).state
+        objective = self.problem.objective
+        state = to_host(objective.awaited(leg(objective.rows.beside(run), cast(0), np.int32(1)))).state
         return state.point, state.latest
 
     def at(self, vector: Array) -> Point:
@@ -160,7 +161,7 @@ def _newton_leg(
 
 def evaluate(objective: Objective, vector: Array) -> tuple[Array, Report]:
     """The value and report alone, for problems too large for `Search.at`."""
-    value, report = to_host(_evaluate(objective, vector))
+    value, report = to_host(objective.awaited(_evaluate(objective, vector)))
     return value, Report(*report)
 
 

@@ -69,10 +69,10 @@ class Whitener:
             return sketched(objective, vector, free)
         with one_blas_thread():
             whiten, is_blunt = _structured(objective, vector, free, np.int32(self._draws()), self._dtype)
-            if self._dtype != working_dtype() and is_blunt:
+            if self._dtype != working_dtype() and objective.awaited(is_blunt):
                 self._dtype = working_dtype()
                 whiten = _structured(objective, vector, free, np.int32(self._draws()), self._dtype)[0]
-            return jax.block_until_ready(whiten)
+            return jax.block_until_ready(objective.awaited(whiten))
 
     def steps(self) -> int:
         """How many steps to take under the latest whitening: about as many as cost what it did."""

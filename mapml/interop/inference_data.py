@@ -9,15 +9,12 @@ import numpy as np
 from mapml.arrays import Array, precision
 from mapml.data import prepare
 from mapml.errors import InputError
-from mapml.objective.distributions import row_log_densities
 from mapml.objective.naming import axis_names
 from mapml.prediction import predict
-from mapml.prediction.mixture import Mixture
-from mapml.prediction.pieces import over_rows
+from mapml.prediction.pointwise import log_prob_by_draw
 from mapml.results.posterior import Posterior
 
 MAX_POINTWISE = 250_000_000  # draws times rows
-_CELLS_AT_ONCE = 1 << 14
 
 
 def to_arviz(posterior: Posterior, x: Any = None, y: Any = None, *, weights: Any = None) -> Any:
@@ -77,17 +74,8 @@ def _pointwise(posterior: Posterior, x: Any, y: Any, weights: Any) -> tuple[Arra
             )
         if y.shape[1:] != posterior.form.target_shape:
             raise InputError(f"y has rows of shape {y.shape[1:]}, not {posterior.form.target_shape} as in fitting.")
-        prediction = predict(posterior, x)
-        table = over_rows(_by_draw, prediction.mixture, prediction.rest, y, axis=1)
+        table = log_prob_by_draw(predict(posterior, x), y)
     if table.ndim != 2:
         raise InputError("This likelihood treats all rows as one joint event, so no row can be left out.")
     rows = slice(None) if weights is None else np.repeat(np.arange(len(y)), weights.astype(int))
     return table.reshape(chains, draws, -1)[:, :, rows], y[rows]
-
-
-@jax.jit
-def _by_draw(mixture: Mixture, y: Array) -> Array:
-    def of_draw(draw: Array) -> Array:
-        return row_log_densities(mixture.component(draw), y)
-
-    return jax.lax.map(of_draw, np.arange(mixture.count), batch_size=max(_CELLS_AT_ONCE // y.size, 1))

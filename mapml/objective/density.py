@@ -3,18 +3,23 @@
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mapml.arrays import Array, Params, Tree, record, static
+from mapml.arrays import Array, Params, Tree, is_traced, record, static
 from mapml.objective.distributions import is_location_scale, log_density, row_log_densities, unwrapped, weighted_sum
 from mapml.objective.kinks import Softening, softened
 from mapml.objective.rows import Block, Rows
 from mapml.objective.space import Decoded, Space
 from mapml.objective.tracing import Traced
+from mapml.threads import in_threads
+
+T = TypeVar("T")
+
+_LONG_PASS = 1 << 23  # rows times parameters
 
 
 class Sums(NamedTuple):
@@ -42,6 +47,11 @@ class Objective:
     def by_gram(self) -> bool:
         """Whether the curvature is a weighted Gram matrix of the features."""
         return self.function is None and not isinstance(self.likelihood, Traced)
+
+    def awaited(self, results: T) -> T:
+        """JAX's own wait for results is deaf to Ctrl-C, so after long passes another thread does it."""
+        is_long = self.rows.count * self.space.size > _LONG_PASS and not is_traced(results)
+        return in_threads([results], jax.block_until_ready, 1)[0] if is_long else results
 
     def outputs(self, decoded: Decoded, block: Block) -> Tree:
         if self.function is not None:
