@@ -32,6 +32,9 @@ _WORK_PER_LEG, _MOST_STEPS_PER_LEG = 1e10, 256
 _PEAK_RATE = 0.06  # in the units of `Scaling`: 0.002 for a layer with 784 standardised inputs
 _WARM_UP = 0.05  # of the steps
 _EASING = 0.4
+_PRIORS_PER_EPOCH = 16
+# XLA keeps to 256 bits unless asked. The option is known only to the versions that were tried.
+_WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512} if jax.__version_info__ < (0, 11) else None
 _ADAM = optax.scale_by_adam(b2=0.99, eps=1e-10)
 
 
@@ -85,7 +88,8 @@ def train(
     # From a start that explains nothing, the whole prior can hold the fit at a mode that calls it all noise.
     easing = _EASING if problem.noise.may_collapse and problem.objective.priors and not optimizer else None
     plan = cast(Plan(None if optimizer else scaling, easing, count, budget.steps_per_epoch, budget.steps))
-    leg = functools.partial(_leg, optimizer or _ADAM, *uploaded((objective, plan)))
+    run: Any = _leg if under_trace() else _compiled_leg
+    leg = functools.partial(run, optimizer or _ADAM, *uploaded((objective, plan)))
     state = State(params, _start(optimizer or _ADAM, params), np.int32(0))
 
     def ended(state: State, status: Status) -> Outcome:
@@ -155,7 +159,6 @@ def _start(optimizer: optax.GradientTransformation, params: Params) -> Any:
     return optimizer.init(params)
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def _leg(
     optimizer: optax.GradientTransformation, objective: Objective, plan: Plan, state: State, rows: Array, steps: Array
 ) -> tuple[State, Array]:
@@ -165,30 +168,41 @@ def _leg(
     def through(linear_map: Callable[..., Any], tree: Params) -> Params:
         return as_tree(space, linear_map(as_pieces(space, tree)))
 
-    def step(index: Array, carried: tuple[State, Array]) -> tuple[State, Array]:
-        (params, inner, done), losses = carried
-        block = batch_at(objective, rows[index])
+    def log_prior_at(params: Params) -> Array:
+        return objective.log_prior(space.from_pieces(as_pieces(space, params)))
 
-        progress = (done + 0.5) / plan.steps
+    def step(log_prior: Array, index: Array, carried: tuple[State, Array]) -> tuple[State, Array]:
+        (params, inner, done), losses = carried
+        block, progress = batch_at(objective, rows[index]), (done + 0.5) / plan.steps
+        share = 1.0 if plan.easing is None else jnp.minimum(progress / plan.easing, 1) ** 2
 
         def per_row(params: Params) -> tuple[Array, Array]:
-            """What to descend, and the objective."""
+            """What to descend, and the batch's estimate of the loss of all the rows."""
             decoded = space.from_pieces(as_pieces(space, params))
             loss = plan.steps_per_epoch * objective.loss(decoded.params, objective.outputs(decoded, block), block)[0]
-            log_prior = objective.log_prior(decoded)
-            share = 1.0 if plan.easing is None else jnp.minimum(progress / plan.easing, 1) ** 2
-            return (loss - share * log_prior) / plan.count, (loss - log_prior) / plan.count
+            return (loss - share * objective.log_prior(decoded)) / plan.count, loss
 
-        gradient, loss = jax.grad(per_row, has_aux=True)(params)
+        (value, loss), gradient = jax.value_and_grad(per_row, has_aux=True)(params)
         if plan.scaling is None:
-            moves, inner = update(gradient, inner, params, value=loss, grad=gradient, value_fn=lambda p: per_row(p)[1])
+            moves, inner = update(gradient, inner, params, value=value, grad=gradient, value_fn=lambda p: per_row(p)[0])
         else:
             moves, inner = update(through(plan.scaling.transpose, gradient), inner)
             moves = through(plan.scaling, optax.tree.scale(-_rate(progress), moves))
-        return State(optax.apply_updates(params, moves), inner, done + 1), losses.at[index].set(loss)
+        state = State(optax.apply_updates(params, moves), inner, done + 1)
+        return state, losses.at[index].set((loss - log_prior) / plan.count)
 
-    carried = state, jnp.zeros(len(rows))
-    return step(0, carried) if len(rows) == 1 else jax.lax.fori_loop(0, steps, step, carried)
+    def stretch(index: Array, carried: tuple[State, Array]) -> tuple[State, Array]:
+        """Only the history needs the prior's value, which costs a pass over the parameters, so steps share one."""
+        with_prior = functools.partial(step, log_prior_at(carried[0].params))
+        return jax.lax.fori_loop(index * length, jnp.minimum((index + 1) * length, steps), with_prior, carried)
+
+    carried, length = (state, jnp.zeros(len(rows))), jnp.ceil(plan.steps_per_epoch / _PRIORS_PER_EPOCH).astype(int)
+    if len(rows) == 1:
+        return step(log_prior_at(state.params), 0, carried)
+    return jax.lax.fori_loop(0, -(-steps // length), stretch, carried)
+
+
+_compiled_leg = jax.jit(_leg, static_argnums=0, compiler_options=_WIDE_VECTORS)
 
 
 def _rate(progress: Array) -> Array:
