@@ -90,7 +90,7 @@ def _in_blocks(parts: Parts, space: Space, data: Data, table: Array | None, cent
         return Layout(parts, space, lay_out(columns, count, centre), None)
     # Rows that are few enough to copy are padded, so that nearby sizes share a compiled program.
     is_copied = not is_distant(columns) and sum(a.nbytes for a in jax.tree.leaves(columns)) <= _COPY_UP_TO_BYTES
-    size = count if not is_copied or isinstance(parts.model.function, Grouped) else padded_count(count)
+    size = count if not is_copied or isinstance(parts.model.function, Grouped) else parts.padded_count(count)
     size = min(size, linear.POLISH_UP_TO_ROWS) if count <= linear.POLISH_UP_TO_ROWS else size
     if is_small or size <= linear.POLISH_UP_TO_ROWS:
         block = size // shares if is_small else min(block, -(-size // shares // -(-size // shares // block)))

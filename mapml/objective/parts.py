@@ -96,6 +96,10 @@ class Parts:
             return False
         return self.function is None or model.rowwise or is_rowwise(model.function, count, self.params, self.x)
 
+    def padded_count(self, rows: int) -> int:
+        """A row may be costly to the user's own code, so a few are at most doubled."""
+        return padded_count(rows) if self.is_ready else min(padded_count(rows), 1 << (rows - 1).bit_length())
+
     def resized(self, rows: int) -> "Parts | None":
         """The same parts for blocks of `rows` rows, or None if rows may not be split or added.
 
@@ -178,7 +182,7 @@ def check_all_indices(parts: Parts, x: Tree) -> None:
     if split_of(x) or under_trace():
         return check_indices(function, parts.params, arrays_of(x))
     count = parts.y_shape[0]
-    size = min(stretches(max(jax.tree.leaves(x), key=lambda a: a.size))[0].stop, padded_count(count))
+    size = min(stretches(max(jax.tree.leaves(x), key=lambda a: a.size))[0].stop, parts.padded_count(count))
     if (some := parts.resized(size)) is None:
         some, size = parts, count
     for first in range(0, count, size):

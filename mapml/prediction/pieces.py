@@ -15,14 +15,12 @@ from mapml.objective.design import Affine
 from mapml.objective.features import splits_rows
 from mapml.objective.layout import widest_row
 from mapml.objective.parts import Parts
-from mapml.objective.rows import padded_count
 from mapml.objective.tracing import convert
 from mapml.passes import at_hand, take
 from mapml.prediction.mixture import Mixture
 from mapml.results.form import Form
 
 _CELLS_PER_PIECE = 1 << 22
-_EXACT_UP_TO = 1  # a single row is the commonest request, and may be a costly one
 _WORK_PER_PIECE = 1 << 24  # rows times draws, so that Ctrl-C gets a turn
 
 
@@ -54,7 +52,7 @@ def parts_for_a_piece(form: Form, parts: Parts, x: Tree, slopes: Array | None, d
     cells = _CELLS_PER_PIECE // (8 if is_distant(x) else 1)
     size = max(min(cells // max(width, 4), _WORK_PER_PIECE // draws), 64)
     if rows <= size:
-        return parts if rows <= _EXACT_UP_TO else parts.resized(padded_count(rows)) or parts
+        return parts if (size := parts.padded_count(rows)) == rows else parts.resized(size) or parts
     is_split = not isinstance(form.affine, Affine) or splits_rows(form.affine.terms, x, form.model.rowwise)
     if is_split and (piece := parts.resized(size)):
         return piece
