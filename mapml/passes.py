@@ -6,7 +6,6 @@ be a module's own function, since its identity selects a compiled program.
 
 import functools
 import math
-import mmap
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -25,11 +24,10 @@ from mapml.arrays import (
     namespace,
     to_host,
     under_trace,
-    working_dtype,
 )
 from mapml.devices import Shards, Split
-from mapml.errors import InputError
-from mapml.threads import over_runs, stretches, sum_over
+from mapml.lazy import Lazy, is_on_disk
+from mapml.threads import over_runs, stretches
 
 T = TypeVar("T")
 
@@ -39,58 +37,18 @@ _CELLS_ON_A_DEVICE = 1 << 24  # at once
 _SHARE_OF_MEMORY = 0.25  # that one derived table may take
 
 
-class Lazy(Distant):
-    """Rows that are read from a file, or computed from other rows, only as they are wanted."""
-
-    def __init__(self, source: Tree, function: Callable[[Tree], Array] | None = None) -> None:
-        self.source, self.function, self._is_wide = source, function, working_dtype() == np.float64
-        first = self.rows(slice(1))
-        self.shape, self.dtype = (len(jax.tree.leaves(source)[0]), *first.shape[1:]), first.dtype
-        # A compiled program knows its streams only by number, so they are kept alive by their sources.
-        self.offspring: list[Lazy] = []
-        for parent in jax.tree.leaves(source):
-            getattr(parent, "offspring", []).append(self)
-
-    def rows(self, positions: np.ndarray | slice) -> np.ndarray:
-        if self.function is None:
-            return self.source[positions]
-        some = take(self.source, positions)
-        try:
-            with jax.enable_x64(self._is_wide), np.errstate(all="ignore"):  # This may be any thread.
-                return np.asarray(self.function(some))
-        except InputError as error:
-            first = getattr(positions, "start", None)
-            raise InputError(f"Counting from row {first}: {error}") if first else error from None
-
-    def whole(self) -> np.ndarray:
-        if self.function is None:
-            return self.source
-        memory.require(self.nbytes, "This needs all the rows in memory, which", "Use fewer rows.")
-        table = np.empty(self.shape, self.dtype)
-        sum_over(stretches(self), lambda run: table.__setitem__(run, self.rows(run)) is None)
-        return table
-
-    def sum(self) -> Array:
-        return sum_over(stretches(self), lambda run: self.rows(run).sum())
-
-    def changed(self, dtype: np.dtype, row_shape: tuple[int, ...]) -> "Lazy":
-        if self.function is None and dtype == self.dtype and self.source.flags.c_contiguous:
-            return Lazy(self.source.reshape(len(self), *row_shape))
-        return Lazy(self, lambda rows: np.asarray(rows, dtype).reshape(len(rows), *row_shape))
-
-
 def left_in_place(*arguments: Any) -> tuple[Any, ...]:
     """The arguments, with the arrays that are on devices or on disk marked as `Distant`. A dict may hold them too."""
     groups = [list(given.values()) if isinstance(given, dict) else [given] for given in arguments]
     values = [value for group in groups for value in group]
     split = devices.find_split(values)
-    if split is None and not any(map(_is_on_disk, values)):
+    if split is None and not any(map(is_on_disk, values)):
         return arguments
 
     def marked(value: Any) -> Any:
         if split is not None and isinstance(value, jax.Array) and value.ndim:
             return split.place(value)
-        is_large_file = _is_on_disk(value) and value.nbytes >= _STREAM_FROM_BYTES and value.dtype.kind in "biuf"
+        is_large_file = is_on_disk(value) and value.nbytes >= _STREAM_FROM_BYTES and value.dtype.kind in "biuf"
         return Lazy(as_array(value)) if is_large_file and not (split or under_trace()) else value
 
     return tuple({k: marked(v) for k, v in a.items()} if isinstance(a, dict) else marked(a) for a in arguments)
@@ -258,10 +216,3 @@ def _weighted(values: Array, weights: Array | None) -> Array:
 def _ends(values: Array) -> Array:
     values = as_array(values, float)
     return namespace(values).stack([values.min(axis=0), -values.max(axis=0)])
-
-
-def _is_on_disk(value: Any) -> bool:
-    base = value
-    while isinstance(base, np.ndarray):
-        base = base.base
-    return isinstance(base, mmap.mmap) and isinstance(value, np.ndarray)

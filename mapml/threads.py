@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import jax
 import threadpoolctl
 
-from mapml.arrays import Array, is_traced, namespace, precision, working_dtype
+from mapml.arrays import Array, is_traced, precision, working_dtype
 
 T = TypeVar("T")
 
@@ -37,12 +37,6 @@ def sum_over(runs: list[slice], function: Callable[[slice], Any]) -> Any:
 
 def over_runs(runs: list[slice], function: Callable[[slice], Any], combine: Callable[[Any, Any], Any]) -> Any:
     return functools.reduce(combine, _by_thread(runs, lambda share: functools.reduce(combine, map(function, share))))
-
-
-def stack_over(runs: list[slice], function: Callable[[slice], Array]) -> Array:
-    """The rows that `function` makes of each run, in order."""
-    pieces = [piece for share in _by_thread(runs, lambda share: list(map(function, share))) for piece in share]
-    return namespace(pieces).concatenate(pieces)
 
 
 def for_each(jobs: Sequence[T], function: Callable[[T], Any]) -> list[Any]:

@@ -17,10 +17,22 @@ import mapml
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SLOW_PAGES = {"coming-from.md"}
 LAYERS = [
-    *["errors", "metrics", "status", "arrays", "compiling", "threads", "memory", "devices", "passes", "progress"],
-    *["model", "data", "labels", "results", "mixtures", "likelihoods", "networks", "groups", "functions", "objective"],
-    *["solvers", "estimation", "densities", "prediction", "posterior", "neighbors", "selection", "vision", "plots"],
-    *["saving", "interop"],
+    *[
+        "errors",
+        "metrics",
+        "status",
+        "arrays",
+        "compiling",
+        "threads",
+        "memory",
+        "devices",
+        "lazy",
+        "passes",
+        "progress",
+    ],
+    *["progress", "model", "data", "labels", "results", "mixtures", "likelihoods", "networks", "groups", "functions"],
+    *["objective", "solvers", "estimation", "densities", "prediction", "posterior", "neighbors", "selection"],
+    *["vision", "plots", "saving", "interop"],
 ]
 EXAMPLES = {
     "choose_degree_and_scale": r"\n[236] +\(best\)",

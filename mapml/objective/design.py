@@ -98,7 +98,11 @@ class Affine:
         if len(slopes) > 1:
             return centred(table, self.centre), slopes
         width = math.prod(slopes.shape[2:])
-        products = derived(_mixed, table, self.centre, slopes.reshape(len(self.centre), width))
+        flat = slopes.reshape(len(self.centre), width)
+        # Centring the product instead spares a copy of each row, and is as accurate unless they are far from zero.
+        is_near = isinstance(table, np.ndarray) and not is_traced(self, flat)
+        is_near = is_near and (abs(self.centre) <= 100 * abs(table[:8] - self.centre).max(axis=0, initial=0)).all()
+        products = derived(_shifted_product if is_near else _mixed, table, self.centre, flat)
         return products, np.eye(width).reshape(1, width, *slopes.shape[2:])
 
 
@@ -161,6 +165,10 @@ def _centred(table: Array, centre: Array) -> Array:
 
 def _mixed(table: Array, centre: Array, mix: Array) -> Array:
     return cast((table - centre) @ mix)
+
+
+def _shifted_product(table: Array, centre: Array, slopes: Array) -> Array:
+    return cast(table @ slopes - centre @ slopes)
 
 
 def _centred_gram(table: Array, centre: Array) -> Array:

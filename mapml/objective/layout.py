@@ -13,6 +13,7 @@ from mapml.data import Data
 from mapml.devices import split_of
 from mapml.errors import InputError
 from mapml.groups import Grouped
+from mapml.lazy import Lazy
 from mapml.model import Model
 from mapml.networks import networks_in
 from mapml.objective import design as linear
@@ -21,7 +22,7 @@ from mapml.objective.programs import equations
 from mapml.objective.rows import Block, Rows, lay_out, padded, padded_count
 from mapml.objective.space import Space
 from mapml.objective.tracing import Traced, convert
-from mapml.passes import Lazy, derived, is_roomy, sampled
+from mapml.passes import derived, is_roomy, sampled
 
 DENSE_UP_TO = 1000  # parameters; above it no Hessian is formed
 _CELLS_PER_BLOCK = 1 << 19

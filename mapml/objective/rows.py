@@ -9,8 +9,9 @@ import numpy as np
 
 from mapml.arrays import Array, Tree, is_traced, record, static, working_dtype
 from mapml.devices import Split, arrays_of, split_of
+from mapml.lazy import Lazy
 from mapml.objective.streams import ALIGNMENT, Stream, Window, aligned
-from mapml.passes import Lazy, spread_sample, take, together  # noqa: F401
+from mapml.passes import take, together
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mapml.arrays import Array, record, static
-from mapml.passes import Lazy
+from mapml.lazy import Lazy
 
 ALIGNMENT = 64
 _HALF = 1 << 16  # JAX narrows what passes to and from the host to 32 bits, so positions go in two halves

@@ -12,8 +12,8 @@ from mapml.objective.density import Objective
 from mapml.objective.distributions import row_log_densities
 from mapml.objective.layout import DENSE_UP_TO
 from mapml.objective.problem import Problem
-from mapml.objective.rows import spread_sample
 from mapml.objective.scaling import Scales
+from mapml.passes import spread_sample
 from mapml.posterior.frame import Frame
 from mapml.posterior.launch import Launch
 

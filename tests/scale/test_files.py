@@ -13,7 +13,8 @@ import statsmodels.api as sm
 from support import LINE, LOGISTIC, ROOT, flat
 
 import mapml
-from mapml import Model, functions, likelihoods, memory, passes
+from mapml import Model, functions, likelihoods, memory
+from mapml.lazy import Lazy
 from mapml.results.form import flatten
 
 ROWS = 300_000
@@ -32,13 +33,13 @@ def table(tmp_path_factory):
 
 @pytest.fixture
 def never_copied(monkeypatch):
-    whole = passes.Lazy.whole
+    whole = Lazy.whole
 
     def only_from_memory(self):
         assert not mapml.arrays.is_distant(self.source) and self.function, "a file was read whole"
         return whole(self)
 
-    monkeypatch.setattr(passes.Lazy, "whole", only_from_memory)
+    monkeypatch.setattr(Lazy, "whole", only_from_memory)
 
 
 def test_least_squares_and_its_predictions_match_statsmodels(table, never_copied):
@@ -120,8 +121,8 @@ def test_features_that_would_fill_memory_are_streamed_or_refused(table, monkeypa
     x, y = np.array(table[:, :3]), np.array(table[:, 3])
     expected = mapml.fit_ml(model := LINE.replace(function=functions.polynomial(3)), x, y)
     monkeypatch.setattr(memory, "available", lambda: 10**8)
-    whole = passes.Lazy.whole
-    monkeypatch.setattr(passes.Lazy, "whole", lambda self: whole(self) if self.ndim == 1 else pytest.fail("held whole"))
+    whole = Lazy.whole
+    monkeypatch.setattr(Lazy, "whole", lambda self: whole(self) if self.ndim == 1 else pytest.fail("held whole"))
     np.testing.assert_allclose(flat(mapml.fit_ml(model, x, y).params), flat(expected.params), atol=1e-10)
     coupled = functions.basis(lambda x: (x[:, :1] - x.mean()) ** np.arange(1, 20))
     with pytest.raises(mapml.InputError, match="rowwise=True"):
