@@ -58,7 +58,11 @@ def start_processes(count):
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     command = [sys.executable, __file__, *sys.argv[1:], "--coordinator", address, "--process"]
     workers = [subprocess.Popen([*command, str(process)]) for process in range(count)]
-    sys.exit(max(abs(worker.wait()) for worker in workers))
+    try:
+        sys.exit(max(abs(worker.wait()) for worker in workers))
+    finally:
+        for worker in workers:
+            worker.kill()
 
 
 if __name__ == "__main__":

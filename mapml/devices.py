@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mapml import memory
@@ -44,7 +45,7 @@ class Split(NamedTuple):
 
         def pooled(*own: Tree) -> tuple[Tree, Tree]:
             totals, each = function(*own)
-            return pool(totals, self.axes), each
+            return _pooled(pool, totals, self.axes), each
 
         rows = self.sharding.spec
         specs: Any = {"in_specs": rows, "out_specs": (PartitionSpec(), rows)}
@@ -59,10 +60,7 @@ class Split(NamedTuple):
             rows = read(own, positions % count)
             return jax.tree.map(lambda a: jax.vmap(jnp.where)(is_own, a, jnp.zeros_like(a)), rows), None
 
-        def pool(rows: Tree, axes: tuple[str, ...]) -> Tree:
-            return jax.tree.map(lambda total, a: total.astype(a.dtype), jax.lax.psum(rows, axes), rows)
-
-        return self.by_share(own_rows, columns, pool=pool)[0]
+        return self.by_share(own_rows, columns)[0]
 
     def place(self, rows: Array) -> "Shards":
         """`rows`, which every process has whole unless they are on devices already, shared out in this way."""
@@ -180,6 +178,18 @@ def shard_rows(x: Any, y: Any = None, weights: Any = None, *, mesh: Mesh | None 
     padded = jax.tree.map(lambda a: a.take(positions, 0, mode="clip") if len(positions) > count else a, columns[:2])
     with jax.enable_x64(mesh.devices.flat[0].platform != "tpu"):
         return jax.tree.map(lambda a: jax.make_array_from_process_local_data(sharding, a.view()), (*padded, counts))
+
+
+def _pooled(pool: Callable[..., Array], totals: Tree, axes: tuple[str, ...]) -> Tree:
+    """One exchange for each type of number, in turn. CPUs that start several at once can wait on different ones."""
+    leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, totals))
+    done = None
+    for dtype in dict.fromkeys(leaf.dtype for leaf in leaves):
+        flat, unravel = ravel_pytree({i: leaf for i, leaf in enumerate(leaves) if leaf.dtype == dtype})
+        flat = flat if done is None else jax.lax.optimization_barrier((flat, done))[0]
+        for i, leaf in unravel(done := pool(flat, axes).astype(dtype)).items():
+            leaves[i] = leaf
+    return structure.unflatten(leaves)
 
 
 def _on_host(value: Any) -> np.ndarray | None:

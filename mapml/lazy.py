@@ -41,7 +41,12 @@ class Lazy(Distant):
             return self.source
         memory.require(self.nbytes, "This needs all the rows in memory, which", "Use fewer rows.")
         table = np.empty(self.shape, self.dtype)
-        sum_over(stretches(self), lambda run: np.copyto(table[run], self.rows(run)) or 0)
+
+        def fill(run: slice) -> int:
+            table[run] = self.rows(run)
+            return 0
+
+        sum_over(stretches(self), fill)
         return table
 
     def sum(self) -> Array:

@@ -10,7 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from mapml.arrays import Array, Params, Tree, is_traced, record, static
-from mapml.objective.distributions import is_location_scale, log_density, row_log_densities, unwrapped, weighted_sum
+from mapml.objective.distributions import (
+    from_names,
+    is_location_scale,
+    log_density,
+    row_log_densities,
+    unwrapped,
+    weighted_sum,
+)
 from mapml.objective.kinks import Softening, softened
 from mapml.objective.rows import Block, Rows
 from mapml.objective.space import Decoded, Space
@@ -84,7 +91,7 @@ class Objective:
 
     def distributions(self, params: Params) -> dict[int, Any]:
         """The prior of each slot that has one."""
-        groups = [group(params) if isinstance(group, Traced) else group for group in self.priors]
+        groups = [group(params) if isinstance(group, Traced) else from_names(group) for group in self.priors]
         return {slot: prior for group in groups for slot, prior in group.items()}
 
     def log_prior(self, decoded: Decoded) -> Array:

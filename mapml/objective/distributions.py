@@ -9,7 +9,7 @@ import numpy as np
 import numpyro.distributions as dist
 from jax.scipy.special import gammaln, xlogy
 
-from mapml.arrays import Array, working_dtype
+from mapml.arrays import Array, Tree, record, static, working_dtype
 from mapml.data import check_target_shape
 from mapml.errors import InputError
 
@@ -18,6 +18,37 @@ _LOCATION_SCALE = (dist.Normal, dist.StudentT, dist.Laplace, dist.Cauchy, dist.L
 
 def is_distribution(node: Any) -> bool:
     return isinstance(node, dist.Distribution)
+
+
+@record
+class ByName:
+    """A distribution whose leaves have a fixed order. NumPyro's depends on the process's hash seed, and processes
+    that share a computation wait for ever unless they compile the same program."""
+
+    fields: dict[str, Any]
+    kind: Any = static()
+    settings: Any = static()
+
+    @classmethod
+    def of(cls, distribution: Any) -> "ByName":
+        values, settings = distribution.tree_flatten()
+        fields = dict(zip(distribution.gather_pytree_data_fields(), by_name(values), strict=True))
+        return cls(fields, type(distribution), settings)
+
+    def distribution(self) -> Any:
+        values = tuple(self.fields[name] for name in self.kind.gather_pytree_data_fields())
+        return self.kind.tree_unflatten(self.settings, from_names(values))
+
+
+def by_name(tree: Tree) -> Tree:
+    return jax.tree.map(lambda d: ByName.of(d) if is_distribution(d) else d, tree, is_leaf=is_distribution)
+
+
+def from_names(tree: Tree) -> Tree:
+    def is_named(node: Any) -> bool:
+        return isinstance(node, ByName)
+
+    return jax.tree.map(lambda d: d.distribution() if is_named(d) else d, tree, is_leaf=is_named)
 
 
 def unwrapped(distribution: Any) -> Any:

@@ -18,7 +18,7 @@ from mapml.objective import design as linear
 from mapml.objective.baseline import near_baseline
 from mapml.objective.corners import Kinks, find_kinks, with_boxes
 from mapml.objective.density import Objective
-from mapml.objective.distributions import is_distribution, unwrapped
+from mapml.objective.distributions import by_name, is_distribution, unwrapped
 from mapml.objective.features import feature_table
 from mapml.objective.kinks import Softening
 from mapml.objective.layout import Layout, arrange
@@ -220,6 +220,7 @@ def pose(model: Model, data: Data, *, with_prior: bool, plain: bool = False, box
 
     rearrange = functools.partial(arrange, parts, space, table=table)
     layout = rearrange(data)
+    priors = by_name(priors) if layout.rows.spans_processes else priors
     objective = Objective(
         space=layout.space,
         function=layout.parts.function,

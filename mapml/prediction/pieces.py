@@ -73,8 +73,8 @@ def over_rows(
     if rest is None:
         return to_host(summary(mixture, *cast(per_row)))
     if isinstance(rest, Split):
-        shared_out = [a if is_distant(a) else rest.from_own_rows(cast(a)) for a in per_row]
-        return jax.tree.map(lambda a: rest.own_rows(a, axis), summary(mixture, *arrays_of(cast(shared_out))))
+        shared_out = [arrays_of(a) if split_of(a) else rest.from_own_rows(np.asarray(a)) for a in cast(per_row)]
+        return jax.tree.map(lambda a: rest.own_rows(a, axis), summary(mixture, *shared_out))
     rows, results = row_count(rest.x) or 0, None
     if rows < rest.size:
         found = to_host(summary(mixture, *lengthened(cast(at_hand(per_row)), rest.size)))

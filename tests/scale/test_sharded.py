@@ -1,6 +1,9 @@
 """Rows on several virtual devices give the answers of rows on the host, and stay where they are."""
 
+import json
+import os
 import re
+import socket
 import subprocess
 import sys
 
@@ -11,6 +14,7 @@ import numpyro.distributions as dist
 import pytest
 import statsmodels.api as sm
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from scale import in_two_processes
 from scipy.spatial.distance import cdist
 from support import LINE, LOGISTIC, ROOT, flat
 
@@ -203,6 +207,7 @@ def test_neighbours_are_exact_with_ties_and_an_offset(metric):
 
 @pytest.mark.slow
 def test_two_processes_that_load_only_their_own_rows(monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     monkeypatch.syspath_prepend(ROOT / "examples")
     from sharded_rows import load
 
@@ -216,3 +221,21 @@ def test_two_processes_that_load_only_their_own_rows(monkeypatch):
     for name in ("MAP", "Laplace", "NUTS"):
         assert abs((found[name] - peer.params[1:]) / peer.bse[1:]).max() < 0.25
     assert float(output.split()[-1]) == pytest.approx(np.mean(((peer.predict() > 0.5) == y)[:1001]), abs=0.005)
+
+
+@pytest.mark.slow
+def test_processes_with_different_hash_seeds_agree_with_one():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        command = [sys.executable, in_two_processes.__file__, f"127.0.0.1:{probe.getsockname()[1]}"]
+    settings = [os.environ | {"PYTHONHASHSEED": seed, "JAX_PLATFORMS": "cpu"} for seed in "12"]
+    workers = [subprocess.Popen([*command, str(i)], stdout=subprocess.PIPE, env=env) for i, env in enumerate(settings)]
+    try:
+        outputs = [json.loads(worker.communicate(timeout=200)[0].splitlines()[-1]) for worker in workers]
+    finally:
+        for worker in workers:
+            worker.kill()
+    x, y = in_two_processes.X, in_two_processes.Y
+    for found, own in zip(outputs, np.split(x, 2), strict=True):
+        for name, expected in in_two_processes.results(x, y, own).items():
+            np.testing.assert_allclose(found[name], expected, atol=1e-4, err_msg=name)
