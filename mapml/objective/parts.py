@@ -97,8 +97,8 @@ class Parts:
         return self.function is None or model.rowwise or is_rowwise(model.function, count, self.params, self.x)
 
     def padded_count(self, rows: int) -> int:
-        """A row may be costly to the user's own code, so a few are at most doubled."""
-        return padded_count(rows) if self.is_ready else min(padded_count(rows), 1 << (rows - 1).bit_length())
+        """A row may be costly to the user's own code, so a few of them get fewer more, and a lone one none."""
+        return padded_count(rows) if self.is_ready or rows > 16 else 1 if rows == 1 else 16
 
     def resized(self, rows: int) -> "Parts | None":
         """The same parts for blocks of `rows` rows, or None if rows may not be split or added.

@@ -109,7 +109,7 @@ def settings():
     return dict(jax.config.values), list(warnings.filters), numpy.geterr(), validation
 before = settings()
 import mapml
-model = Model(mapml.functions.linear(), mapml.likelihoods.gaussian())
+model = mapml.Model(mapml.functions.linear(), mapml.likelihoods.gaussian())
 mapml.predict(mapml.fit_ml(model, [0, 1, 2], [0, 2, 1]), [3]).mean
 assert settings() == before and "matplotlib" not in sys.modules
 """

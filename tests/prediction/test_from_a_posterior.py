@@ -74,5 +74,5 @@ def test_with_no_inputs_it_is_the_negative_binomial():
 
 def test_memory_does_not_grow_with_draws_times_rows():
     prediction = predict(sample_posterior(LINE, X, Y), np.zeros(100_000))
-    compiled = mixture.log_prob.plain.lower(prediction.mixture, np.zeros(100_000)).compile()
+    compiled = mixture.log_prob.plain.lower(prediction.mixture, np.zeros(prediction.mixture.shape)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 20e6  # draws x rows would be 3.2 GB
