@@ -93,9 +93,9 @@ def _in_blocks(parts: Parts, space: Space, data: Data, table: Array | None, cent
     is_copied = not is_distant(columns) and sum(a.nbytes for a in jax.tree.leaves(columns)) <= _COPY_UP_TO_BYTES
     size = count if not is_copied or isinstance(parts.model.function, Grouped) else parts.padded_count(count)
     size = min(size, linear.POLISH_UP_TO_ROWS) if count <= linear.POLISH_UP_TO_ROWS else size
-    if is_small or size <= linear.POLISH_UP_TO_ROWS:
-        block = size // shares if is_small else min(block, -(-size // shares // -(-size // shares // block)))
-    block = min(block, size // shares)
+    block = size if is_small else min(block, size // shares)
+    if size <= linear.POLISH_UP_TO_ROWS:  # Among so few blocks, a last one that is mostly repeats would show.
+        block = math.ceil(size / shares / math.ceil(size / shares / block))
     if (in_blocks := parts if block == count else parts.resized(block)) is None:
         _check_room(parts, space, columns, cells / shares)
         return Layout(parts, space, lay_out(columns, count, centre), None)

@@ -109,7 +109,9 @@ class Parts:
             lambda a: spec(a, rows) if a.shape[:1] == self.y_shape[:1] else a, (self.x, self.outputs)
         )
         code = {role: part for role in ("function", "likelihood") if isinstance(part := getattr(self, role), Traced)}
-        known = _known(tuple((role, t.program, t.result) for role, t in code.items()), self.model.rowwise, rows)
+        known = _known(
+            tuple((role, t.program, t.result) for role, t in code.items()), self.model.rowwise, self.y_shape, rows
+        )
         if code and not known:
             known.append(self._traces_at(rows, code))
         if code and known[0] is None:

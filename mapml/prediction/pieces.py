@@ -16,7 +16,7 @@ from mapml.objective.features import splits_rows
 from mapml.objective.layout import widest_row
 from mapml.objective.parts import Parts
 from mapml.objective.tracing import convert
-from mapml.passes import at_hand, take
+from mapml.passes import at_hand, is_roomy, take
 from mapml.prediction.mixture import Mixture
 from mapml.results.form import Form
 
@@ -53,12 +53,19 @@ def parts_for_a_piece(form: Form, parts: Parts, x: Tree, slopes: Array | None, d
     size = max(min(cells // max(width, 4), _WORK_PER_PIECE // draws), 64)
     if rows <= size:
         return parts if (size := parts.padded_count(rows)) == rows else parts.resized(size) or parts
+    if isinstance(form.affine, Affine) and draws == 1 and not is_distant(x):
+        return parts  # It keeps only the outputs.
     is_split = not isinstance(form.affine, Affine) or splits_rows(form.affine.terms, x, form.model.rowwise)
     if is_split and (piece := parts.resized(size)):
         return piece
     remedy = "If row i of the outputs depends on row i of x alone, pass Model(..., rowwise=True)."
     memory.require(16 * rows * width, f"Predicting {rows:,} rows at once", remedy)
     return parts
+
+
+def snapshot(x: Tree) -> Tree:
+    """Later pieces are read only when a summary is asked for, by when the caller may have refilled the arrays."""
+    return jax.tree.map(lambda a: a.copy() if isinstance(a, np.ndarray) and is_roomy(a.nbytes) else a, x)
 
 
 def lengthened(tree: Tree, size: int) -> Tree:

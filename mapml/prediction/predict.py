@@ -26,7 +26,7 @@ from mapml.passes import at_hand, left_in_place, take, together
 from mapml.prediction import mixture as mixtures
 from mapml.prediction.mixture import Mixture
 from mapml.prediction.modes import Modes, modes
-from mapml.prediction.pieces import Pieces, lengthened, over_rows, parts_for_a_piece
+from mapml.prediction.pieces import Pieces, lengthened, over_rows, parts_for_a_piece, snapshot
 from mapml.prediction.quantiles import quantiles
 from mapml.results.form import Result, upper_tail
 from mapml.results.tables import Table, Tabular
@@ -56,14 +56,16 @@ def predict(result: Result, x: Any, noise: bool = True) -> "Prediction":
         slopes = None if affine is None else affine[0]
         parts = parts_for_a_piece(form, parts, x, slopes, len(jax.tree.leaves((affine, params))[0]))
         size = rows and parts.y_shape[0]
-        rest = Pieces(x, size, form, slopes) if size and size != rows else split_of(x)
-        is_split = bool(rows and size and size < rows)
-        x = x if isinstance(rest, Split) else take(x, slice(size)) if is_split else at_hand(x)
+        rest: Pieces | Split | None = split_of(x)
+        if is_split := bool(rows and size and size < rows):
+            rest, x = Pieces(snapshot(x), size or 0, form, slopes), take(x, slice(size))
+        elif size and size != rows:
+            rest = Pieces(x, size, form, slopes)
         features = None
         if form.affine is not None:
-            features, slopes = cast(form.affine.inputs(x, slopes))
+            features, slopes = cast(form.affine.inputs(x if isinstance(rest, Split) else at_hand(x), slopes))
             affine = slopes, affine[1]
-        x, features = arrays_of((None if parts.x is None else convert(x, parts.x), features))
+        x, features = at_hand(arrays_of((None if parts.x is None else convert(x, parts.x), features)))
         if isinstance(rest, Pieces):
             x, features = lengthened((x, features), rest.size)
         first_row = np.uint32(0) if is_split else None

@@ -76,3 +76,10 @@ def test_memory_does_not_grow_with_draws_times_rows():
     prediction = predict(sample_posterior(LINE, X, Y), np.zeros(100_000))
     compiled = mixture.log_prob.plain.lower(prediction.mixture, np.zeros(prediction.mixture.shape)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 20e6  # draws x rows would be 3.2 GB
+
+
+def test_a_large_prediction_is_of_the_rows_as_they_were():
+    posterior, x = sample_posterior(LINE, X, Y), np.zeros(100_000)
+    prediction = predict(posterior, x)
+    x += 1
+    assert_allclose(prediction.mean, posterior.mean["intercept"])
