@@ -19,7 +19,7 @@ from mapml.progress import progress_bar
 from mapml.results.fit import Fit
 from mapml.results.form import Form
 from mapml.status import Status
-from mapml.threads import for_each
+from mapml.threads import for_each, one_blas_thread
 
 T = TypeVar("T")
 
@@ -61,7 +61,7 @@ def crew(title: str, total: int | None, dtype: Any, progress: bool | None) -> It
     if under_trace():
         raise InputError(f"{title} cannot run under jit or vmap. There, map fit_map over the cases with jax.vmap.")
     silence = warnings.catch_warnings(action="ignore", category=FitWarning)
-    with silence, precision(dtype), progress_bar(progress, title, "fits", total) as advance:
+    with silence, one_blas_thread(), precision(dtype), progress_bar(progress, title, "fits", total) as advance:
         yield Crew(advance)
 
 
