@@ -105,7 +105,9 @@ def has_collapsed(problem: Problem, report: Report, rounding: Array) -> Array:
     # Terms that cancel round more coarsely than y does, but a scale in the first half of y's digits is real noise.
     is_tiny = sums.wall > sums.targets * (8 * epsilon() ** 0.5) ** 4
     at_wall = sums.wall > 8.0**-4 * namespace(sums).minimum(sums.targets, 1e3)
-    return at_wall | (is_tiny & (rounding**2 > sums.targets / 100**2))
+    # Very heavy tails pull a scale down so weakly that the rounding of a few interpolated rows holds it short of that.
+    on_few_rows = (sums.wall > 128.0**-4 * sums.targets) & (sums.squares > 1e12 * sums.targets)
+    return at_wall | on_few_rows | (is_tiny & (rounding**2 > sums.targets / 100**2))
 
 
 def first_that_holds(*cases: tuple[Array, Status]) -> Array:

@@ -49,6 +49,7 @@ def test_the_reference_catches_a_wrong_answer(monkeypatch):
 @pytest.mark.parametrize(
     ("seed", "expected"),
     [
+        pytest.param((11, 20, 19), Verdict.RIGHT, id="a Student t that collapses on two rows"),
         pytest.param((0, 5, 8), Verdict.RIGHT, id="a bounded prior that would call the signal noise"),
         pytest.param((0, 9, 8), Verdict.RIGHT, id="a heavy-tailed prior with a mode at its centre"),
         pytest.param((0, 23, 4), Verdict.RIGHT, id="a narrow valley that the map to a bound bends"),
