@@ -121,7 +121,9 @@ def _within_bounds(problem: Problem, attempt: Callable[[Array], Attempt], best: 
         return best
     is_plain = problem.is_linear and best.outcome.status != Status.STALLED and best.steps < _CRAWLING_STEPS
     is_cut_short = best.outcome.status == Status.MAX_STEPS and best.steps < _CRAWLING_STEPS
-    if is_plain or is_cut_short or not fences.suits(problem):
+    # A barrier would follow the rounding in a redundant column to a bound, and call that a mode.
+    is_redundant = best.outcome.status == Status.NOT_IDENTIFIED and false_modes.is_redundant(problem, best.outcome)
+    if is_plain or is_cut_short or is_redundant or not fences.suits(problem):
         return best
     outcome, search = fences.solve(problem, start)
     rival = Attempt(outcome, search.steps, np.fmin.accumulate(np.concatenate(search.history)))

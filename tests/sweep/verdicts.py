@@ -54,7 +54,10 @@ def _fault(objective):
 
 
 def _modes(objective):
-    return filter(None, (reference.descend(objective, start) for start in objective.starts()))
+    modes = filter(None, (reference.descend(objective, start) for start in objective.starts()))
+    # Redundant columns leave a level line in the box, unless bounds stop it both ways. Only rounding tilts it.
+    is_level = objective.problem.is_redundant and objective.structure.prior == "Uniform"
+    return (mode for mode in modes if not is_level or np.sum(mode.held) > 1)
 
 
 def _of_claim(objective, fit):
