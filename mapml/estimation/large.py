@@ -139,7 +139,7 @@ def _prove(search: Search, vector: Array, whiten: Whitening) -> Certificate:
     # A separated direction holds almost none of the slope, so only a close solution gives its part of the step.
     is_close = isinstance(whiten, Structured) and _has_flat_prior(search)
     objective, tolerance = search.problem.objective, cast(epsilon() ** 0.45 if is_close else 0.03)
-    return to_host(objective.awaited(_certify(objective, vector, whiten, tolerance)))
+    return to_host(objective.awaited(_certify, objective, vector, whiten, tolerance))
 
 
 def _runaway(search: Search, vector: Array, whiten: Whitening, proof: Certificate) -> Array:

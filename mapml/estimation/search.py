@@ -95,7 +95,7 @@ class Search:
 
         rows, awaited = self.problem.objective.rows, self.problem.objective.awaited
         pacing = self._first_leg(), watch, rows.spans_processes
-        run = loop.complete(lambda r, n: awaited(leg(r, tolerance, n)), rows.beside(run), tolerance, limit, *pacing)
+        run = loop.complete(lambda r, n: awaited(leg, r, tolerance, n), rows.beside(run), tolerance, limit, *pacing)
         self.steps = namespace(run.steps, self.steps).minimum(self.steps + run.steps, self.limit)
         return run
 
@@ -119,7 +119,7 @@ class Search:
         """The quadratic model at a point, and the slope and curvature there along the axes of `geometry`."""
         leg, run = self._begin(at, free, order, geometry, False, 1.0)
         objective = self.problem.objective
-        state = to_host(objective.awaited(leg(objective.rows.beside(run), cast(0), np.int32(1)))).state
+        state = to_host(objective.awaited(leg, objective.rows.beside(run), cast(0), np.int32(1))).state
         return state.point, state.latest
 
     def at(self, vector: Array) -> Point:
@@ -161,7 +161,7 @@ def _newton_leg(
 
 def evaluate(objective: Objective, vector: Array) -> tuple[Array, Report]:
     """The value and report alone, for problems too large for `Search.at`."""
-    value, report = to_host(objective.awaited(_evaluate(objective, vector)))
+    value, report = to_host(objective.awaited(_evaluate, objective, vector))
     return value, Report(*report)
 
 

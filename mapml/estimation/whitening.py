@@ -68,11 +68,14 @@ class Whitener:
         if not self.is_structured:
             return sketched(objective, vector, free)
         with one_blas_thread():
-            whiten, is_blunt = _structured(objective, vector, free, np.int32(self._draws()), self._dtype)
-            if self._dtype != working_dtype() and objective.awaited(is_blunt):
+            measure = functools.partial(
+                objective.awaited, _structured, objective, vector, free, np.int32(self._draws())
+            )
+            whiten, is_blunt = measure(self._dtype)
+            if self._dtype != working_dtype() and is_blunt:
                 self._dtype = working_dtype()
-                whiten = _structured(objective, vector, free, np.int32(self._draws()), self._dtype)[0]
-            return jax.block_until_ready(objective.awaited(whiten))
+                whiten = measure(self._dtype)[0]
+            return jax.block_until_ready(whiten)
 
     def steps(self) -> int:
         """How many steps to take under the latest whitening: about as many as cost what it did."""

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mapml.arrays import Array, Params, Tree, is_traced, record, static
+from mapml.arrays import Array, Params, Tree, record, static, under_trace
 from mapml.objective.distributions import (
     from_names,
     is_location_scale,
@@ -55,10 +55,11 @@ class Objective:
         """Whether the curvature is a weighted Gram matrix of the features."""
         return self.function is None and not isinstance(self.likelihood, Traced)
 
-    def awaited(self, results: T) -> T:
-        """JAX's own wait for results is deaf to Ctrl-C, so after long passes another thread does it."""
-        is_long = self.rows.count * self.space.size > _LONG_PASS and not is_traced(results)
-        return in_threads([results], jax.block_until_ready, 1)[0] if is_long else results
+    def awaited(self, program: Callable[..., T], *args: Any) -> T:
+        """`program(*args)`. JAX's own waiting is deaf to Ctrl-C, so another thread runs long passes."""
+        if self.rows.count * self.space.size <= _LONG_PASS or under_trace():
+            return program(*args)
+        return in_threads([args], lambda given: jax.block_until_ready(program(*given)), 1)[0]
 
     def outputs(self, decoded: Decoded, block: Block) -> Tree:
         if self.function is not None:

@@ -180,7 +180,7 @@ def _objective_at(problem: Problem, vectors: Array, progress: bool | None) -> np
     values = []
     with progress_bar(progress, "checking", "draws", batches.shape[0] * size) as advance:
         for batch in batches:
-            values.append(to_host(problem.objective.awaited(_values(problem.objective, batch))))
+            values.append(to_host(problem.objective.awaited(_values, problem.objective, batch)))
             advance(size)
     return np.concatenate(values)[: len(vectors)]
 
