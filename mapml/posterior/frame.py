@@ -87,10 +87,11 @@ def standard_normal(count: int, dimensions: int, random: np.random.Generator) ->
 def at_mode(problem: Problem, mode: Outcome) -> Frame:
     """The Laplace approximation, less any axes along which there is no curvature to trust."""
     free = np.flatnonzero(problem.free)
-    # A triangular root of the covariance, found without squaring its condition number.
+    # Cholesky's root of the covariance, found without squaring its condition number. QR leaves its signs to chance,
+    # and with them the draws that a key gives.
     root: Array = np.linalg.qr((mode.axes * ~mode.weak)[free].T, mode="r")
     axes = np.zeros((len(mode.vector), len(free)), root.dtype)
-    axes[free] = root.T
+    axes[free] = root.T * np.where(root.diagonal() < 0, -1, 1)
     return cast(Frame(mode.vector, axes))
 
 

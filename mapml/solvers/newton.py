@@ -92,7 +92,7 @@ def newton(reach: Array, size: Array) -> optax.GradientTransformationExtraArgs:
         gain = old.value - value
         # Close in, rounding hides the gain, and the decrement is the better judge.
         noise = 64 * epsilon() * jnp.abs(value) + 4 * old.rounding
-        haze = 1e-3 + noise
+        haze = 1e-3 + noise + old.rounding * jnp.sqrt(jnp.abs(value))  # Large residuals magnify that of the outputs.
         hazy = (state.trial.gain < haze) & (gain > -haze)
         closer = hazy & ((new.decrement < 0.5 * old.decrement) | _in_doubt(old))
         ratio = jnp.where(finite, jnp.where(closer, 1.0, gain / state.trial.gain), -1.0)

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 from sweep import verdicts
 from sweep.problems import Structure, draw, structures
@@ -89,3 +90,10 @@ def test_a_box_across_which_the_objective_is_level_is_not_left():
     problem = draw(list(structures(6))[40], (6, 40, 11))
     fit = verdicts.fitted(problem)
     assert not fit.converged and (abs(fit.params["coef"]) <= problem.scale[:, 0]).all()
+
+
+@pytest.mark.slow
+def test_a_verdict_near_the_limit_of_rounding_does_not_depend_on_the_order_of_the_rows():
+    problem = draw(list(structures(5))[11], (5, 11, 32))
+    orders = [np.random.default_rng(seed).permutation(len(problem.y)) for seed in range(12)]
+    assert all(verdicts.fitted(problem._replace(x=problem.x[o], y=problem.y[o])).converged for o in orders)

@@ -84,3 +84,12 @@ def test_what_it_refuses():
         fit_laplace(LINE, np.ones((5, 5000)), Y, curvature="dense")
     with pytest.raises(InputError, match="under jit"):
         jax.jit(lambda y: fit_laplace(LINE, X, y))(Y)
+
+
+def test_a_key_gives_the_same_draws_whatever_the_order_of_the_rows():
+    random = np.random.default_rng(0)
+    x, y = random.normal(size=(30, 6)), random.normal(size=30)
+    orders = [random.permutation(30) for _ in range(6)]
+    first, *others = (fit_laplace(KNOWN_NOISE, x[order], y[order]).draws["coef"] for order in orders)
+    for draws in others:
+        assert_allclose(draws, first, atol=1e-9)
