@@ -23,6 +23,8 @@ Params: TypeAlias = dict[str, Any]
 T = TypeVar("T")
 
 _PLAIN = (np.ndarray, np.generic, float, int)
+with jax.core.eval_context():
+    _UNTRACED = get_opaque_trace_state()
 
 
 def static(**options: Any) -> Any:
@@ -94,9 +96,7 @@ def is_traced(*trees: Tree) -> bool:
 
 def under_trace() -> bool:
     """Whether the caller is inside `jit`, `vmap` or `grad`, even if it passed us no tracer."""
-    current = get_opaque_trace_state()
-    with jax.core.eval_context():
-        return current != get_opaque_trace_state()
+    return get_opaque_trace_state() != _UNTRACED
 
 
 def namespace(*trees: Tree) -> Any:
@@ -131,6 +131,11 @@ def as_float(value: Any) -> Array:
 
 def to_host(tree: T) -> T:
     return jax.tree.map(lambda a: a if type(a) is np.ndarray or isinstance(a, jax.core.Tracer) else np.asarray(a), tree)
+
+
+def lengthened(tree: T, size: int) -> T:
+    """Host arrays with their last row repeated up to `size`."""
+    return jax.tree.map(lambda a: a if len(a) == size else a.take(np.arange(size), axis=0, mode="clip"), tree)
 
 
 def working_dtype() -> np.dtype:

@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from mapml import memory
-from mapml.arrays import Array, Distant, Tree, under_trace, working_dtype
+from mapml.arrays import Array, Distant, Tree, lengthened, under_trace, working_dtype
 from mapml.errors import InputError
 
 
@@ -173,11 +173,10 @@ def shard_rows(x: Any, y: Any = None, weights: Any = None, *, mesh: Mesh | None 
         from jax.experimental import multihost_utils
 
         share = multihost_utils.process_allgather(np.int32(share)).max()
-    positions = np.arange(own * share)
-    counts = (positions < count) * (np.float32(1) if weights is None else np.take(weights, positions, mode="clip"))
-    padded = jax.tree.map(lambda a: a.take(positions, 0, mode="clip") if len(positions) > count else a, columns[:2])
+    x, y, weights = lengthened(columns, own * share)
+    counts = (np.arange(own * share) < count) * (np.float32(1) if weights is None else weights)
     with jax.enable_x64(mesh.devices.flat[0].platform != "tpu"):
-        return jax.tree.map(lambda a: jax.make_array_from_process_local_data(sharding, a.view()), (*padded, counts))
+        return jax.tree.map(lambda a: jax.make_array_from_process_local_data(sharding, a.view()), (x, y, counts))
 
 
 def _pooled(pool: Callable[..., Array], totals: Tree, axes: tuple[str, ...]) -> Tree:

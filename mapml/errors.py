@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+IF_ROWWISE = "If row i of the outputs depends on row i of x alone, pass Model(..., rowwise=True)."
+
 
 class InputError(ValueError):
     """The model, the data or an option cannot be used. The message names which, and the remedy."""

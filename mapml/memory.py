@@ -3,6 +3,7 @@
 from mapml.errors import InputError
 
 _ALWAYS_FITS = 1 << 26  # bytes; not worth asking the system
+_SHARE_FOR_A_TABLE = 0.25
 
 
 def available() -> int:
@@ -19,6 +20,11 @@ def available() -> int:
 
 def fits(size: float) -> bool:
     return size <= _ALWAYS_FITS or size <= available()
+
+
+def is_roomy(size: float) -> bool:
+    """Whether a table of `size` bytes leaves room to work."""
+    return fits(size / _SHARE_FOR_A_TABLE)
 
 
 def require(size: float, request: str, remedy: str) -> None:

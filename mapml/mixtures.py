@@ -14,6 +14,7 @@ from mapml.data import check_count, fits_within, numbers
 from mapml.errors import InputError
 from mapml.model import ReadyLikelihood
 from mapml.passes import spread_sample, take
+from mapml.special import normal_cdf, softplus
 
 MAX_COMPONENTS = 100
 MAX_CORRELATED = 32
@@ -56,13 +57,25 @@ class NormalMixture(dist.Distribution):
 
     def log_shares(self, value: Array) -> Array:
         """The log of each component's term in the density."""
-        standard = (self.as_vectors(value)[..., None, :] - self.means) * jnp.exp(-self.log_scales)
-        if self.shears is not None:
-            standard += (self.shears * standard[..., None, :]).sum(axis=-1)
-        return self.log_weights - (standard**2 / 2 + self.log_scales + math.log(2 * math.pi) / 2).sum(axis=-1)
+        return jnp.moveaxis(self._log_shares_first(value), 0, -1)
 
     def log_prob(self, value: Array) -> Array:  # type: ignore[override]
-        return jax.nn.logsumexp(self.log_shares(value), axis=-1)
+        return jax.nn.logsumexp(self._log_shares_first(value), axis=0)
+
+    def _log_shares_first(self, value: Array) -> Array:
+        """With the rows last, for XLA vectorises badly along an axis of two or three."""
+        value = self.as_vectors(value)[..., None, :]
+        rank = max(jnp.ndim(value), self.means.ndim) - 2
+
+        def rows_last(values: Array, own: int) -> Array:
+            values = jnp.expand_dims(values, tuple(range(rank + own - jnp.ndim(values))))
+            return jnp.moveaxis(values, range(rank, rank + own), range(own))
+
+        log_scales = rows_last(self.log_scales, 2)
+        standard = (rows_last(value, 2) - rows_last(self.means, 2)) * jnp.exp(-log_scales)
+        if self.shears is not None:
+            standard += (rows_last(self.shears, 3) * standard[:, None]).sum(axis=2)
+        return rows_last(self.log_weights, 1) - (standard**2 / 2 + log_scales + math.log(2 * math.pi) / 2).sum(axis=1)
 
     def sample(self, key: Any, sample_shape: tuple[int, ...] = ()) -> Array:
         pick_key, noise_key = jax.random.split(key)
@@ -99,7 +112,7 @@ class NormalMixture(dist.Distribution):
     def marginal_cdf(self, value: Array) -> Array:
         """Of each target by itself."""
         standard = (self.as_vectors(value)[..., None, :] - self.means) / jnp.sqrt(self.variances)
-        return self._averaged(jax.scipy.special.ndtr(standard))
+        return self._averaged(normal_cdf(standard))
 
     def as_vectors(self, targets: Array) -> Array:
         return targets if self.event_shape else targets[..., None]
@@ -137,15 +150,19 @@ class GaussianMixture(ReadyLikelihood):
         return self.components * (1 + 2 * targets + self._pairs(targets)) - 1
 
     def __call__(self, params: Params, outputs: Array, x: Tree) -> NormalMixture:
-        outputs, count = jnp.asarray(outputs), self.components
-        batch, size = outputs.shape[:-1], self._targets(outputs.shape)
-        odds, means, log_scales, shears = jnp.split(outputs, np.cumsum([count - 1, count * size, count * size]), -1)
-        means, log_scales = means.reshape(*batch, count, size), log_scales.reshape(*batch, count, size)
+        count, size, batch = self.components, self._targets(jnp.shape(outputs)), jnp.shape(outputs)[:-1]
+        ends = np.cumsum([count - 1, count * size, count * size])
+        odds, means, log_scales, shears = jnp.split(jnp.moveaxis(outputs, -1, 0), ends)  # rows last, for speed
         if self.spread is not None:
-            log_scales = jnp.logaddexp(4 * log_scales, 4 * jnp.log(self.floor())) / 4
-        log_weights = jax.nn.log_softmax(jnp.concatenate([jnp.zeros_like(outputs[..., :1]), odds], axis=-1))
-        matrices = _lower(shears.reshape(*batch, count, self._pairs(size)), size) if self._pairs(size) else None
-        return NormalMixture(log_weights, means, log_scales, matrices, size > 1 or bool(self.event_shape))
+            floor = jnp.tile(jnp.log(self.floor()), count).reshape(-1, *[1] * len(batch))
+            log_scales += softplus(4 * (floor - log_scales)) / 4
+        log_weights = jax.nn.log_softmax(jnp.concatenate([jnp.zeros_like(means[:1]), odds]), axis=0)
+        means, log_scales, shears = (
+            jnp.moveaxis(part.reshape(count, len(part) // count, *batch), (0, 1), (-2, -1))
+            for part in (means, log_scales, shears)
+        )
+        matrices, is_vector = _lower(shears, size) if shears.size else None, size > 1 or bool(self.event_shape)
+        return NormalMixture(jnp.moveaxis(log_weights, 0, -1), means, log_scales, matrices, is_vector)
 
     def bind(self, y: Array) -> Self:
         if self.spread is not None:

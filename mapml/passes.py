@@ -1,7 +1,7 @@
 """What the edge does with all the rows, wherever they are: in memory, on disk, on devices, or under a trace.
 
-Each `function` takes some rows of a tree of columns, then `args`, and is written against `arrays.namespace`. It must
-be a module's own function, since its identity selects a compiled program.
+Each `function` takes some rows of a tree of columns, then `args`, and is written against `arrays.namespace`. For rows
+on devices it must be a module's own function, since its identity selects a compiled program.
 """
 
 import functools
@@ -34,7 +34,6 @@ T = TypeVar("T")
 _STREAM_FROM_BYTES = 1 << 21
 _ROWS_AT_ONCE, _CELLS_AT_ONCE = 2048, 1 << 17
 _CELLS_ON_A_DEVICE = 1 << 24  # at once
-_SHARE_OF_MEMORY = 0.25  # that one derived table may take
 
 
 def left_in_place(*arguments: Any) -> tuple[Any, ...]:
@@ -105,12 +104,7 @@ def derived(function: Callable[..., Any], columns: Tree, *args: Tree) -> Array:
     if is_traced(columns, args) or (is_at_hand and len(jax.tree.leaves(columns)[0]) <= _ROWS_AT_ONCE):
         return function(columns, *args)
     rows = Lazy(columns, lambda some: function(some, *args))
-    return rows.whole() if is_at_hand and is_roomy(rows.nbytes) else rows
-
-
-def is_roomy(size: float) -> bool:
-    """Whether a table of `size` bytes leaves room to work."""
-    return memory.fits(size / _SHARE_OF_MEMORY)
+    return rows.whole() if is_at_hand and memory.is_roomy(rows.nbytes) else rows
 
 
 def mean(values: Array, weights: Array | None = None) -> Array:

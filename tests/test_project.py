@@ -22,6 +22,7 @@ LAYERS = [
         "metrics",
         "status",
         "arrays",
+        "special",
         "compiling",
         "threads",
         "memory",

@@ -111,13 +111,13 @@ def _verdict(search: Search, state: PlainState, vector: Array, order: Array, nat
     # On the way to infinity or to a bound, the curvature fades with the slope.
     faded = (diagonal < 1e-7 * state.metric**2)[back] & free
     collapsed = bool(diagnosis.has_collapsed(problem, point.report, 0.0))
-    status = diagnosis.first_that_holds(
-        (collapsed and diagnosis.is_degenerate(problem, point.report, free), Status.NO_OPTIMUM),
-        (collapsed and not weak.any(), Status.EXACT_FIT),
-        (faded.any() and (arrived or search.exhausted), Status.NO_OPTIMUM),
-        (not arrived and search.exhausted, Status.MAX_STEPS),
-        (weak.any() and not curves_down, Status.NOT_IDENTIFIED),
-        (not arrived, Status.STALLED),
+    degenerate, flat = diagnosis.is_degenerate(problem, point.report, free), weak.any() and not curves_down
+    status = diagnosis.status_of(
+        endless=degenerate if collapsed else faded.any() and (arrived or search.exhausted),
+        arrived=arrived or (collapsed and not weak.any()) or (flat and not search.exhausted),
+        exhausted=search.exhausted,
+        flat=flat,
+        exact=collapsed,
     )
     outcome = Outcome.without_axes(vector, point.value - gap * arrived, point.report, status, gap)
     suspects = faded | (collapsed & problem.is_noise)

@@ -1,7 +1,5 @@
 """What a linear model with a log-concave density lets a search leave out."""
 
-from typing import Any
-
 import jax
 import numpy as np
 import numpyro.distributions as dist
@@ -10,7 +8,6 @@ from mapml.arrays import Array, epsilon, under_trace
 from mapml.estimation import diagnosis
 from mapml.estimation.search import Outcome, Search
 from mapml.objective.curvature import Order
-from mapml.objective.distributions import unwrapped
 from mapml.objective.problem import Problem
 from mapml.solvers.newton import Point
 from mapml.status import Status
@@ -65,7 +62,7 @@ def suits_least_squares(problem: Problem) -> bool:
     is_line = problem.noise.least_squares and design is not None and design.shifted and problem.data.y.ndim == 1
     is_free = all(fixed is None for fixed in problem.space.fixed)
     is_small = rows.count <= _FEW_ROWS and rows.split is None
-    return is_line and is_free and is_small and all(type(p) is dist.Normal for p in _signal_priors(problem).values())
+    return is_line and is_free and is_small and all(type(p) is dist.Normal for p in problem.signal_priors.values())
 
 
 def _is_only_mode(problem: Problem, point: Point, least: Array) -> bool:
@@ -75,13 +72,7 @@ def _is_only_mode(problem: Problem, point: Point, least: Array) -> bool:
     assert problem.space.design is not None
     leaves, squares = problem.space.design.to_user(problem.space.split(point.params)), point.report.sums.squares
     cost = sum(
-        np.sum(((leaves[i] - np.asarray(p.loc)) / np.asarray(p.scale)) ** 2) for i, p in _signal_priors(problem).items()
+        np.sum(((leaves[i] - np.asarray(p.loc)) / np.asarray(p.scale)) ** 2) for i, p in problem.signal_priors.items()
     )
     residuals = squares * np.exp(2 * point.params[problem.is_noise].sum())
     return residuals * squares < 2 * least * (squares - cost)
-
-
-def _signal_priors(problem: Problem) -> dict[int, Any]:
-    slots = enumerate(zip(problem.priors, problem.space.slots, strict=True))
-    on_signal = {i: unwrapped(p) for i, (p, slot) in slots if p is not None and slot.path[0] not in problem.noise.names}
-    return on_signal if problem.with_prior else {}

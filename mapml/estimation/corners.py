@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mapml.arrays import Array, cast, to_host, under_trace
-from mapml.estimation import dense, diagnosis, interior, large, proximal
+from mapml.estimation import dense, diagnosis, homotopy, interior, large, proximal
 from mapml.estimation.search import Outcome, Search, evaluate
 from mapml.estimation.uncertainty import AT_THE_BOUND
 from mapml.networks import networks_in
@@ -32,6 +32,8 @@ def solve(search: Search, start: Array, tolerance: float | None) -> Outcome:
         outcome = _without_boxes(search, start, tolerance)
         exact = _proximal(search, outcome.vector, tolerance) if np.any(outcome.held) else outcome
         return exact if exact.status == Status.CONVERGED else outcome._replace(held=np.False_)
+    if (outcome := homotopy.solve(search)) is not None:
+        return outcome
     outcome = _proximal(search, start, tolerance)
     sunk = problem.is_noise & (outcome.vector < problem.start + 1)
     collapsed = outcome.status == Status.NO_OPTIMUM and (outcome.suspects & sunk).any()

@@ -11,7 +11,6 @@ from mapml.estimation.search import Outcome, Search
 from mapml.model import ReadyLikelihood
 from mapml.objective.curvature import Order
 from mapml.objective.design import POLISH_UP_TO_ROWS
-from mapml.objective.distributions import unwrapped
 from mapml.objective.problem import Problem
 from mapml.solvers.geometry import Geometry, identity, is_flat
 from mapml.solvers.newton import Point
@@ -139,10 +138,8 @@ def _from_sample(search: Search, start: Array, tolerance: float) -> Outcome | No
 
 def noise_can_hide_signal(problem: Problem) -> bool:
     """Whether a prior can make a mode that explains little: beside a free noise scale, or by its own heavy tails."""
-    slots = zip(problem.priors, problem.space.slots, strict=True)
-    on_signal = {type(unwrapped(p)) for p, slot in slots if p is not None and slot.path[0] not in problem.noise.names}
-    gives_way = problem.noise.names or on_signal & {dist.Cauchy, dist.StudentT}
-    return bool(problem.objective.priors and on_signal and gives_way)
+    kinds = set(map(type, problem.signal_priors.values()))
+    return bool(kinds and (problem.noise.names or kinds & {dist.Cauchy, dist.StudentT}))
 
 
 def _differ(vector: Array, outcome: Outcome) -> Array:

@@ -46,14 +46,14 @@ def judge(
     at_rounding = (point.rounding > _AT_ROUNDING) & ~problem.is_noise
     falling = falls_to_bound(problem, point.params) & free & (~arrived | at_rounding)
     astray, pulled_in = _test_bounds(search, point, pinned * ~collapsed, order, axes * ~weak)
-    status = first_that_holds(
-        (collapsed & ~is_exact_fit(problem, point.report), Status.NO_OPTIMUM),
-        (falling.any() | (runaway & weak.any()), Status.NO_OPTIMUM),
-        (~arrived & search.exhausted, Status.MAX_STEPS),
-        (~arrived | saddle.any() | pulled_in, Status.STALLED),
-        (collapsed & only_interpolates(problem, free, weak), Status.NO_OPTIMUM),
-        (weak.any() | astray.any(), Status.NOT_IDENTIFIED),
-        (collapsed, Status.EXACT_FIT),
+    is_mode = arrived & ~saddle.any() & ~pulled_in
+    no_answer = ~is_exact_fit(problem, point.report) | (is_mode & only_interpolates(problem, free, weak))
+    status = status_of(
+        endless=(collapsed & no_answer) | falling.any() | (runaway & weak.any()),
+        arrived=is_mode,
+        exhausted=search.exhausted & ~arrived,
+        flat=weak.any() | astray.any(),
+        exact=collapsed,
     )
     trusted = xp.where(arrived, _slope_along(point, axes * (~weak & ~saddle)), 0)
     outcome = accept(point._replace(slope=trusted), free, status)._replace(gap=point.decrement)
@@ -110,11 +110,19 @@ def has_collapsed(problem: Problem, report: Report, rounding: Array) -> Array:
     return at_wall | on_few_rows | (is_tiny & (rounding**2 > sums.targets / 100**2))
 
 
-def first_that_holds(*cases: tuple[Array, Status]) -> Array:
-    status: Array = np.int32(Status.CONVERGED)
-    for condition, candidate in reversed(cases):
-        status = choose(condition, np.int32(candidate), status)
-    return status
+def status_of(
+    *,
+    endless: Array = False,
+    arrived: Array = True,
+    exhausted: Array = False,
+    flat: Array = False,
+    exact: Array = False,
+) -> Array:
+    """The gravest of a solver's findings. `exhausted` tells only why it has not `arrived`."""
+    status = choose(exact, np.int32(Status.EXACT_FIT), np.int32(Status.CONVERGED))
+    status = choose(flat, np.int32(Status.NOT_IDENTIFIED), status)
+    status = choose(arrived, status, choose(exhausted, np.int32(Status.MAX_STEPS), np.int32(Status.STALLED)))
+    return choose(endless, np.int32(Status.NO_OPTIMUM), status)
 
 
 def signal_rank(problem: Problem, free: Array, weak: Array) -> Array:

@@ -4,7 +4,7 @@ import numpy as np
 import numpyro.distributions as dist
 
 from mapml.arrays import Array, choose, may_hold, namespace
-from mapml.estimation.diagnosis import RISEN, first_that_holds
+from mapml.estimation.diagnosis import RISEN, status_of
 from mapml.estimation.search import Outcome
 from mapml.objective.distributions import unwrapped
 from mapml.objective.problem import Problem
@@ -22,7 +22,7 @@ def checked(problem: Problem, outcome: Outcome) -> Outcome:
     redundant, endless = _redundant(problem, outcome) | _level(problem, outcome), _endless(problem, outcome)
     if not may_hold(is_false := (outcome.status <= Status.NOT_IDENTIFIED) & (redundant | endless).any()):
         return outcome
-    status = first_that_holds((endless.any(), Status.NO_OPTIMUM), (True, Status.NOT_IDENTIFIED))
+    status = status_of(endless=endless.any(), flat=True)
     return choose(is_false, outcome._replace(status=status, weak=outcome.weak | redundant | endless), outcome)
 
 

@@ -44,7 +44,7 @@ def solve(optimizer: optax.GradientTransformation, search: Search, start: Array,
     mode, here = dense.finish(judge, (end, None), None), judge.at(end)
     gap = here.value - mode.value
     short = (gap > tolerance * len(start)) & (mode.status != Status.NO_OPTIMUM)
-    unfinished = diagnosis.first_that_holds((search.exhausted, Status.MAX_STEPS), (True, Status.STALLED))
+    unfinished = diagnosis.status_of(arrived=False, exhausted=search.exhausted)
     status, pinned = choose(short, (unfinished, 0 * mode.pinned), (mode.status, mode.pinned))
     return mode._replace(vector=end, value=here.value, report=here.report, status=status, gap=gap, pinned=pinned)
 

@@ -10,13 +10,17 @@ import numpyro.distributions as dist
 
 from mapml.arrays import epsilon, working_dtype
 from mapml.estimation.proximal import WELL_CONDITIONED
-from mapml.estimation.search import Outcome, blank_report
+from mapml.estimation.search import Outcome, Search, blank_report
+from mapml.estimation.uncertainty import estimates
 from mapml.likelihoods import Gaussian
 from mapml.objective.columns import Features, prior_terms
-from mapml.objective.corners import Corners, corners_of, slopes_of
+from mapml.objective.corners import MOST_ACTIVE, Corners, corners_of, slopes_of
 from mapml.objective.distributions import unwrapped
+from mapml.objective.layout import DENSE_UP_TO
 from mapml.objective.problem import Problem
+from mapml.passes import take
 from mapml.solvers.active_set import ActiveSet, on_corner, pull
+from mapml.status import Status
 from mapml.threads import one_blas_thread
 
 _QUADRATIC_PRIORS = (dist.Normal, dist.HalfNormal, dist.Uniform, dist.Exponential, dist.Laplace)
@@ -35,8 +39,10 @@ class _LeastSquares:
         variance, weights = problem.objective.likelihood.sigma**2, self._features.weights
         self._roots = np.sqrt(weights / variance)  # of each row's precision
         self._peak, self._y = -weights.sum() * np.log(2 * np.pi * variance) / 2, self._roots * self._features.y
-        # A kink rounded this widely is gone, and leaves the smooth priors.
-        self._tilt, self._ridge = prior_terms(problem.softened(prior=epsilon() ** -2).objective, origin)
+        self._tilt, self._ridge = np.zeros((2, len(origin)))
+        if problem.signal_priors.keys() - problem.kinks.slots:
+            # A kink rounded this widely is gone, and leaves the smooth priors.
+            self._tilt, self._ridge = prior_terms(problem.softened(prior=epsilon() ** -2).objective, origin)
         self.place, self._fetched = np.full(len(origin), -1), np.zeros(0, int)
         self._store = np.empty((min(len(origin), _SCREEN_ABOVE), len(self._y)))  # a column to a row
         self.scale = np.ones(len(origin))
@@ -82,6 +88,20 @@ def suits(problem: Problem, slots: set[int]) -> bool:
         and all(kinds[i] is dist.Laplace for i in slots)
         and Features.suit(problem)
     )
+
+
+def solve(search: Search) -> Outcome | None:
+    """A lone lasso, as a path of one scale. None unless it suits, and has a plain optimum."""
+    problem = search.problem
+    is_lasso = bool(problem.kinks.slots) and suits(problem, set(problem.kinks.slots))
+    if not is_lasso or min(len(problem.data.y), problem.space.size) > MOST_ACTIVE:
+        return None
+    path = follow(problem, [problem.signal_priors], problem.space.size <= DENSE_UP_TO)
+    if (outcome := take(path, 0)).status != Status.CONVERGED:
+        return None
+    value = outcome.value - estimates(problem, outcome._replace(axes=None)).log_prior
+    search.record(value)
+    return outcome._replace(value=value)
 
 
 @one_blas_thread()

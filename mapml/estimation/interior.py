@@ -151,7 +151,7 @@ def _conclude(search: Search, path: _Path) -> Outcome:
         # The rounded problem had a mode, so a way that seems level up to a kink does not lead to infinity.
         is_ridge = (outcome.status == Status.NO_OPTIMUM) & ~outcome.suspects.any()
         outcome = outcome._replace(status=choose(is_ridge, np.int32(Status.NOT_IDENTIFIED), outcome.status))
-    unfinished = diagnosis.first_that_holds((search.exhausted, Status.MAX_STEPS), (True, Status.STALLED))
+    unfinished = diagnosis.status_of(arrived=False, exhausted=search.exhausted)
     falling = diagnosis.falls_to_bound(problem, path.latest.vector) & (pinned == 0) & ~path.done
     status = choose(path.done | (outcome.status == Status.NO_OPTIMUM), outcome.status, unfinished)
     status = choose(falling.any(), np.int32(Status.NO_OPTIMUM), status)
@@ -200,9 +200,7 @@ def _judge_on_kinks(search: Search, problem: Problem, vector: Array, best: _Stag
     point = point._replace(geometry=geometry, slope=0 * point.slope)
     collapsed = diagnosis.has_collapsed(problem, point.report, 0.0)
     no_answer = diagnosis.is_degenerate(problem, point.report, problem.free, weak)
-    status = diagnosis.first_that_holds(
-        (collapsed & no_answer, Status.NO_OPTIMUM), (weak.any(), Status.NOT_IDENTIFIED), (collapsed, Status.EXACT_FIT)
-    )
+    status = diagnosis.status_of(endless=collapsed & no_answer, flat=weak.any(), exact=collapsed)
     # However sharp the kinks, the barrier stays loose along a stretch where the objective is level.
     loose, errors = ((axes.basis**2).sum(axis=1) for axes in (best.point.geometry, geometry))
     tied = problem.free & (loose > 100 * best.width * errors) & (status == Status.CONVERGED)

@@ -116,13 +116,13 @@ def _verdict(search: Search, vector: Array, whiten: Whitening, proof: Certificat
             # What is flat for a linear function is so everywhere. If it was not at the start, it has run off.
             fading = not _flat_coordinates(problem.objective, problem.start, Whitener(problem)(problem.start)).any()
             heading = flat
-    status = diagnosis.first_that_holds(
-        (collapsed & diagnosis.is_degenerate(problem, proof.report, problem.free), Status.NO_OPTIMUM),
-        (falling.any() | (fading & (heading & (problem.edges == 0)).any()), Status.NO_OPTIMUM),
-        (flat.any(), Status.NOT_IDENTIFIED),
-        (collapsed, Status.EXACT_FIT),
-        (~arrived & search.exhausted, Status.MAX_STEPS),
-        (~arrived, Status.STALLED),
+    degenerate = collapsed & diagnosis.is_degenerate(problem, proof.report, problem.free)
+    status = diagnosis.status_of(
+        endless=degenerate | falling.any() | (fading & (heading & (problem.edges == 0)).any()),
+        arrived=arrived | collapsed,
+        exhausted=search.exhausted,
+        flat=flat.any(),
+        exact=collapsed,
     )
     suspects = falling | flat | (fading & heading) | (collapsed & problem.is_noise)
     lowest = xp.where(xp.isfinite(proof.value), proof.value, np.inf)

@@ -28,8 +28,7 @@ from mapml.solvers.plain_newton import examine, initial_state, plain_newton
 _MOST_PARAMETERS = 32
 _CELLS_AT_ONCE = 1 << 16
 _MOST_CELLS = 1 << 18  # of one member
-_ABREAST = 16  # members that wait for each other
-_GROUPS = 12  # of those, which one call of the program takes in turn
+_GROUPS = 12  # of members abreast, which one call of the program takes in turn
 _MOST_STEPS = 40  # so that one slow member holds the others up only briefly
 
 
@@ -57,11 +56,11 @@ class End(NamedTuple):
 
 
 class Lockstep:
-    """`size` members at a time."""
+    """`size` members at a time, of which up to `abreast` wait for each other."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, abreast: int = 16) -> None:
         self.problem, self._plan = problem, _plan(problem)
-        self._abreast = int(np.clip(_CELLS_AT_ONCE // _cells(problem), 2, _ABREAST))
+        self._abreast = int(np.clip(_CELLS_AT_ONCE // _cells(problem), 2, abreast))
         self.size = _GROUPS * self._abreast
         self._objective = problem.in_one_block()
 

@@ -12,7 +12,7 @@ import optax
 
 from mapml.arrays import Array, Params, as_key, cast, choose, host_random, to_host, under_trace
 from mapml.devices import uploaded
-from mapml.errors import InputError
+from mapml.errors import IF_ROWWISE, InputError
 from mapml.estimation.given import as_pieces, as_tree
 from mapml.estimation.search import Outcome
 from mapml.estimation.starts import Attempt
@@ -79,8 +79,8 @@ def train(
     """The parameters after the last step. The history is the objective as each epoch's batches saw it."""
     if not problem.parts.is_rowwise():
         raise InputError(
-            "batch_size and epochs split the rows, but this model's may depend on each other. If row i of the outputs "
-            "depends on row i of x alone, pass Model(..., rowwise=True). The likelihood must keep rows apart too."
+            f"batch_size and epochs split the rows, but this model's may depend on each other. {IF_ROWWISE} "
+            "The likelihood must keep rows apart too."
         )
     objective, space = in_batches_of(problem, budget.batch_size), problem.space
     params, weights = as_tree(space, space.split(start)), problem.data.weights

@@ -219,13 +219,13 @@ def _verdict(search: Search, point: _Point, step: _Step, arrived: bool, is_sharp
     held = on_corner(step.target if arrived else point.vector, point.corners) & problem.free
     has_no_end = (problem.edges == 0) | ((problem.edges == 1) & (step.target > point.vector))
     runaway = (move > 0.1 * move.max()) & has_no_end & (arrived and not is_sharp and not collapsed)
-    status = diagnosis.first_that_holds(
-        (collapsed and diagnosis.is_degenerate(problem, point.report, problem.free & ~held), Status.NO_OPTIMUM),
-        (collapsed, Status.EXACT_FIT),
-        (falling.any() or runaway.any(), Status.NO_OPTIMUM),
-        (not arrived and search.exhausted, Status.MAX_STEPS),
-        (not (arrived and step.is_convex), Status.STALLED),
-        (flat.any(), Status.NOT_IDENTIFIED),
+    degenerate = diagnosis.is_degenerate(problem, point.report, problem.free & ~held)
+    status = diagnosis.status_of(
+        endless=degenerate if collapsed else falling.any() or runaway.any(),
+        arrived=collapsed or (arrived and step.is_convex),
+        exhausted=search.exhausted and not arrived,
+        flat=flat.any() and not collapsed,
+        exact=collapsed,
     )
     vector, value = (step.target, point.value - step.gain) if arrived else (point.vector, point.value)
     outcome = Outcome.without_axes(cast(vector), cast(value), point.report, status, step.gain)

@@ -24,6 +24,7 @@ _NUDGE = 0.02
 _SCOUTING_STEPS, _CRAWLING_STEPS = 150, 300
 _SCOUTING_WORK = 5e7  # rows times parameters squared, over all scouts: a few seconds
 _FEWEST_SCOUTS, _MOST_SCOUTS = 4, 16
+_RETURNS = 4  # of scouts to the best mode, after which no more are sent
 _NEARER = (5, 10, 20, 30, 45)
 _HOPS = (1.0, 0.5, 2.0, 0.25)
 
@@ -163,6 +164,7 @@ def _regrouped(problem: Problem, attempt: Callable[[Array], Attempt], first: Att
         found = scout(_on_clusters(few))
         best = found if diagnosis.improves(found, best) else best
     random, size, work = host_random(key), problem.space.size, few.objective.rows.count * problem.space.size**2
+    returns = 0
     for turn in range(int(np.clip(_SCOUTING_WORK / work, _FEWEST_SCOUTS, _MOST_SCOUTS))):
         hub = problem.start if turn % 2 or best.status == Status.NO_OPTIMUM else best.vector
         hop = _reach(few, hub) * _HOPS[turn % len(_HOPS)] * random.normal(size=size)
@@ -170,7 +172,12 @@ def _regrouped(problem: Problem, attempt: Callable[[Array], Attempt], first: Att
         # A component on barely more rows than it has parameters is a chance alignment, however likely.
         rows = components.census(few, found.vector).rows
         is_sound = rows.min() > 2 * size / len(rows) or best.status > Status.EXACT_FIT
-        best = found if is_sound and diagnosis.improves(found, best) else best
+        if is_sound and diagnosis.improves(found, best):
+            best, returns = found, 0
+        elif found.status == best.status == Status.CONVERGED and abs(found.value - best.value) < diagnosis.SAME_VALUE:
+            returns += 1
+        if returns == _RETURNS:
+            break
     return first if best is known else _better(first, attempt(best.vector))
 
 

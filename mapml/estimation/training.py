@@ -89,13 +89,9 @@ def _in_rounds(search: Search, axes: Axes, start: Array, nats: float) -> Outcome
 
 
 def _judged(search: Search, vector: Array, settled: Array) -> Outcome:
-    outcome, unsettled = outcome_at(search.problem, vector, Status.CONVERGED), namespace(settled).logical_not(settled)
-    status = diagnosis.first_that_holds(
-        (_is_runaway(search.problem, outcome.report), Status.NO_OPTIMUM),
-        (unsettled & search.exhausted, Status.MAX_STEPS),
-        (unsettled, Status.STALLED),
-    )
-    return outcome._replace(status=status)
+    outcome = outcome_at(search.problem, vector, Status.CONVERGED)
+    endless = _is_runaway(search.problem, outcome.report)
+    return outcome._replace(status=diagnosis.status_of(endless=endless, arrived=settled, exhausted=search.exhausted))
 
 
 def outcome_at(problem: Problem, vector: Array, status: Status) -> Outcome:

@@ -134,11 +134,11 @@ def whitened(table: Array, centre: Array) -> tuple[Array | None, Array]:
     return None, np.eye(width)
 
 
-def compress(table: Array, centre: Array, y: Array, weights: Array | None) -> tuple[Array, Array, Array]:
+def compress(table: Array, centre: Array, y: Array, weights: Array | None) -> tuple[Array, Array, Array, bool]:
     """A few weighted rows with the same sums of squares and products as all the rows.
 
     Those are sufficient for a linear function under Gaussian noise, so the objective is unchanged and costs
-    nothing per row. The features come back centred.
+    nothing per row. The features come back centred. The last result says whether they may still need whitening.
     """
     xp, level, width = namespace(table, y, weights), middle(y, weights), table.shape[1]
     shift = xp.concatenate([np.zeros(1), centre, xp.ravel(level)])
@@ -152,7 +152,8 @@ def compress(table: Array, centre: Array, y: Array, weights: Array | None) -> tu
     normal = as_float(root[:, 0]) - height
     rows = (root - 2 * xp.outer(normal, normal @ root) / (normal @ normal)) / height
     targets = rows[:, 1 + width :].reshape(size, *y.shape[1:]) + level
-    return rows[:, 1 : 1 + width], targets, xp.full(size, count / size)
+    may_need_whitening = may_hold(condition > _condition_limit(size, working_dtype()))
+    return rows[:, 1 : 1 + width], targets, xp.full(size, count / size), may_need_whitening
 
 
 def _all_counting(weights: Array) -> Array:

@@ -12,6 +12,7 @@ from jax.scipy.special import gammaln, xlogy
 from mapml.arrays import Array, Tree, record, static, working_dtype
 from mapml.data import check_target_shape
 from mapml.errors import InputError
+from mapml.special import softplus
 
 _LOCATION_SCALE = (dist.Normal, dist.StudentT, dist.Laplace, dist.Cauchy, dist.Logistic)
 
@@ -137,23 +138,7 @@ class _Rewritten(dist.Distribution):
 
 def _bernoulli(coin: Any, value: Array) -> Array:
     """NumPyro's gradient is off by a half at a logit of zero, where most fits start, and cancels in one tail."""
-    return -_softplus(jnp.where(value > 0, -coin.logits, coin.logits))
-
-
-def _softplus_and_slope(z: Array) -> tuple[Array, Array]:
-    small = jnp.exp(jnp.where(z > 0, -z, z))  # one exponential serves both
-    return jnp.where(z > 0, z, 0) + jnp.log1p(small), jnp.where(z > 0, 1, small) / (1 + small)
-
-
-@jax.custom_jvp
-def _softplus(z: Array) -> Array:
-    return _softplus_and_slope(z)[0]
-
-
-@_softplus.defjvp
-def _softplus_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    value, slope = _softplus_and_slope(*primals)
-    return value, slope * tangents[0]
+    return -softplus(jnp.where(value > 0, -coin.logits, coin.logits))
 
 
 def _categorical(choice: Any, value: Array) -> Array:

@@ -8,11 +8,12 @@ import jax
 from mapml.arrays import Array, Tree, is_distant, is_traced, namespace
 from mapml.data import numbers, row_count
 from mapml.devices import Shards, Split, arrays_of, split_of
-from mapml.errors import InputError
+from mapml.errors import IF_ROWWISE, InputError
 from mapml.functions import Basis, Linear
+from mapml.memory import is_roomy
 from mapml.objective.independence import is_rowwise
 from mapml.objective.tracing import Traced, trace
-from mapml.passes import at_hand, derived, is_roomy
+from mapml.passes import at_hand, derived
 
 
 def features(terms: tuple[Any, ...], x: Tree) -> Array:
@@ -36,10 +37,7 @@ def feature_table(terms: tuple[Any, ...], x: Tree, width: int, rowwise: bool) ->
     if splits_rows(terms, x, rowwise):
         return numbers("features(x)", derived(_features, x, terms))
     if not is_roomy(8 * count * width):
-        raise InputError(
-            f"The features of {count:,} rows take {count * width * 8e-9:.1f} GB at once. If row i of features(x) "
-            "depends on row i of x alone, pass Model(..., rowwise=True), and they are made a block at a time."
-        )
+        raise InputError(f"The features of {count:,} rows take {count * width * 8e-9:.1f} GB at once. {IF_ROWWISE}")
     return features(terms, at_hand(x))
 
 

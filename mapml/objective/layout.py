@@ -11,7 +11,7 @@ from mapml import likelihoods, memory
 from mapml.arrays import Array, Tree, cast, is_distant, namespace, under_trace, working_dtype
 from mapml.data import Data
 from mapml.devices import split_of
-from mapml.errors import InputError
+from mapml.errors import IF_ROWWISE, InputError
 from mapml.groups import Grouped
 from mapml.lazy import Lazy
 from mapml.model import Model
@@ -22,7 +22,7 @@ from mapml.objective.programs import equations
 from mapml.objective.rows import Block, Rows, lay_out, padded, padded_count
 from mapml.objective.space import Space
 from mapml.objective.tracing import Traced, convert
-from mapml.passes import derived, is_roomy, sampled
+from mapml.passes import derived, sampled
 
 DENSE_UP_TO = 1000  # parameters; above it no Hessian is formed
 _CELLS_PER_BLOCK = 1 << 19
@@ -48,10 +48,12 @@ def arrange(parts: Parts, space: Space, data: Data, table: Array | None) -> Layo
     # A handful of rows is no dearer than its summary, and Newton steps on the rows themselves keep more digits.
     is_worthwhile = len(table) > max(width, padded_count(1)) and width < 2 * DENSE_UP_TO
     compressed = is_worthwhile and type(parts.likelihood) is likelihoods.Gaussian
+    may_need_whitening = True
     if compressed:
-        (table, y, weights), centre = linear.compress(table, centre, data.y, data.weights), 0 * centre
+        table, y, weights, may_need_whitening = linear.compress(table, centre, data.y, data.weights)
+        centre = 0 * centre
     if space.size <= DENSE_UP_TO:
-        mixed, unmix = linear.whitened(table, centre)
+        mixed, unmix = linear.whitened(table, centre) if may_need_whitening else (None, np.eye(table.shape[1]))
         space = dataclasses.replace(space, design=dataclasses.replace(space.design, unmix=unmix))
         table, centre = (table, centre) if mixed is None else (mixed, 0 * centre)
     if compressed:
@@ -102,7 +104,11 @@ def _in_blocks(parts: Parts, space: Space, data: Data, table: Array | None, cent
 
     sample, step = None, (min(block, _MOST_ROWS_PER_BLOCK) if parts.is_ready else block) * shares
     wanted = step * -(-max(8192, _SAMPLE_ROWS_PER_PARAMETER * space.size) // step)
-    if count > max(linear.POLISH_UP_TO_ROWS, 3 * wanted) and _is_dense(parts, space) and is_roomy(8 * wanted * cells):
+    if (
+        count > max(linear.POLISH_UP_TO_ROWS, 3 * wanted)
+        and _is_dense(parts, space)
+        and memory.is_roomy(8 * wanted * cells)
+    ):
         few = sampled(columns, wanted)
         weights = cast(derived(_reweighted, (few.y, few.weights), count / wanted))
         sample = lay_out(few._replace(weights=weights), min(block, wanted // shares), centre)
@@ -122,10 +128,7 @@ def _rows_per_block(cells: float, columns: Block) -> int:
 def _check_room(parts: Parts, space: Space, columns: Block, cells: float) -> None:
     """For all the rows in one block."""
     count, on_disk = len(columns.y), [a for a in jax.tree.leaves(columns) if isinstance(a, Lazy)]
-    remedy = (
-        "If row i of the outputs depends on row i of x alone, pass Model(..., rowwise=True), and keep everything "
-        "that has one entry per row in x."
-    )
+    remedy = f"{IF_ROWWISE} Keep everything that has one entry per row in x."
     if _is_dense(parts, space) and count * cells > _MOST_JACOBIAN_CELLS:
         raise InputError(
             f"The derivatives of {count:,} rows by {space.size:,} parameters need {count * cells * 8e-9:.1f} GB "

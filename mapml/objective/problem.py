@@ -98,31 +98,30 @@ class Problem:
         """Whether standard errors follow the convention of regression packages."""
         return self.noise.least_squares and not self.with_prior
 
+    @functools.cached_property
+    def signal_priors(self) -> dict[int, Any]:
+        """By slot, the priors that count on anything but the noise's spread."""
+        slots = enumerate(zip(self.priors, self.space.slots, strict=True) if self.with_prior else ())
+        return {i: unwrapped(p) for i, (p, slot) in slots if p is not None and slot.path[0] not in self.noise.names}
+
     @property
     def is_quadratic(self) -> bool:
         """A linear function, Gaussian noise of known scale, and Normal or flat priors with no bounds."""
-        priors = [
-            prior
-            for group in self.objective.priors
-            for prior in (group.values() if isinstance(group, dict) else [group])
-        ]
         return (
-            self.is_linear
+            self.is_log_concave
             and type(self.objective.likelihood) is Gaussian
             and not self.noise.names
             and all(place.everywhere for place, slot in zip(self.regions, self.space.slots, strict=True) if slot.size)
-            and all(type(unwrapped(prior)) in (dist.Normal, dist.MultivariateNormal) for prior in priors)
+            and all(type(prior) in (dist.Normal, dist.MultivariateNormal) for prior in self.signal_priors.values())
         )
 
     @functools.cached_property
     def is_log_concave(self) -> bool:
         """Whether, at any one scale of the noise, it is known to have no rival modes."""
-        slots = zip(self.priors, self.space.slots, strict=True)
-        priors = [unwrapped(p) for p, slot in slots if p is not None and slot.path[0] not in self.noise.names]
         return (
             self.objective.by_gram
             and type(self.objective.likelihood) in _LOG_CONCAVE_LIKELIHOODS
-            and all(type(prior) in _LOG_CONCAVE_PRIORS for prior in priors)
+            and all(type(prior) in _LOG_CONCAVE_PRIORS for prior in self.signal_priors.values())
             and not any(isinstance(group, Traced) for group in self.objective.priors)
         )
 

@@ -10,7 +10,7 @@ import numpy as np
 import numpyro.distributions as dist
 import optax
 
-from mapml.arrays import Array, Params, cast, host_random, to_host, working_dtype
+from mapml.arrays import Array, Params, cast, host_random, lengthened, to_host, working_dtype
 from mapml.data import check_count
 from mapml.errors import FitWarning, InputError, listing
 from mapml.estimation import blocks, offsets, rounding, uncertainty
@@ -36,6 +36,8 @@ from mapml.status import Status
 _CELLS_PER_BATCH = 1 << 20
 _DRAWS, _FEWEST_DRAWS = 1000, 100
 _BYTES_OF_DRAWS = 1 << 28
+_FIRST_CHECK = 200  # draws
+_ALL_BUT_EXACT, _LIGHT_TAIL = 0.2, 0.5  # the spread of the log ratios, and their Pareto k
 
 
 def fit_laplace(
@@ -131,7 +133,7 @@ def _by_hessian(problem: Problem, options: Options, draws: int) -> tuple[Posteri
     vectors = cast(frame.vector(positions))
     undetermined, k, evidence = np.False_, math.nan, None
     if mode.status == Status.CONVERGED:
-        k = pareto_k((positions**2).sum(axis=1) / 2 - _objective_at(problem, vectors, options.progress))
+        k = _checked(problem, positions, vectors, options.progress)
         evidence = _log_evidence(problem, _log_volume(problem, frame) - mode.value) if _is_proper(problem) else None
     else:
         undetermined = uncertainty.uncertainty(problem, mode, uncertainty.estimates(problem, mode)).undetermined
@@ -174,15 +176,19 @@ def check_smooth(problem: Problem) -> None:
         )
 
 
-def _objective_at(problem: Problem, vectors: Array, progress: bool | None) -> np.ndarray:
-    size = int(np.clip(_CELLS_PER_BATCH // (problem.objective.rows.block * problem.data.y[0].size), 1, 250))
-    batches = np.resize(vectors, (-(-len(vectors) // size), size, vectors.shape[1]))
-    values = []
-    with progress_bar(progress, "checking", "draws", batches.shape[0] * size) as advance:
-        for batch in batches:
-            values.append(to_host(problem.objective.awaited(_values, problem.objective, batch)))
-            advance(size)
-    return np.concatenate(values)[: len(vectors)]
+def _checked(problem: Problem, positions: Array, vectors: Array, progress: bool | None) -> float:
+    """Pareto k. Each draw costs a pass over the rows, so the first few decide if they leave no doubt."""
+    objective, ratios = problem.objective, np.zeros(0)
+    size = int(np.clip(_CELLS_PER_BATCH // (objective.rows.block * problem.data.y[0].size), 1, _FIRST_CHECK))
+    with progress_bar(progress, "checking", "draws", len(vectors)) as advance:
+        for first in range(0, len(vectors), size):
+            some = positions[first : first + size]
+            values = to_host(objective.awaited(_values, objective, lengthened(vectors[first : first + size], size)))
+            ratios = np.append(ratios, (some**2).sum(axis=1) / 2 - values[: len(some)])
+            advance(len(some))
+            if first < _FIRST_CHECK <= len(ratios) and ratios.std() < _ALL_BUT_EXACT and pareto_k(ratios) < _LIGHT_TAIL:
+                break
+    return pareto_k(ratios)
 
 
 @jax.jit

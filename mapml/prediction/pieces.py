@@ -8,15 +8,16 @@ import jax
 import numpy as np
 
 from mapml import memory
-from mapml.arrays import Array, Tree, cast, is_distant, to_host, under_trace
+from mapml.arrays import Array, Tree, cast, is_distant, lengthened, to_host, under_trace
 from mapml.data import row_count
 from mapml.devices import Split, arrays_of, split_of
+from mapml.errors import IF_ROWWISE
 from mapml.objective.design import Affine
 from mapml.objective.features import splits_rows
 from mapml.objective.layout import widest_row
 from mapml.objective.parts import Parts
 from mapml.objective.tracing import convert
-from mapml.passes import at_hand, is_roomy, take
+from mapml.passes import at_hand, take
 from mapml.prediction.mixture import Mixture
 from mapml.results.form import Form
 
@@ -58,19 +59,13 @@ def parts_for_a_piece(form: Form, parts: Parts, x: Tree, slopes: Array | None, d
     is_split = not isinstance(form.affine, Affine) or splits_rows(form.affine.terms, x, form.model.rowwise)
     if is_split and (piece := parts.resized(size)):
         return piece
-    remedy = "If row i of the outputs depends on row i of x alone, pass Model(..., rowwise=True)."
-    memory.require(16 * rows * width, f"Predicting {rows:,} rows at once", remedy)
+    memory.require(16 * rows * width, f"Predicting {rows:,} rows at once", IF_ROWWISE)
     return parts
 
 
 def snapshot(x: Tree) -> Tree:
     """Later pieces are read only when a summary is asked for, by when the caller may have refilled the arrays."""
-    return jax.tree.map(lambda a: a.copy() if isinstance(a, np.ndarray) and is_roomy(a.nbytes) else a, x)
-
-
-def lengthened(tree: Tree, size: int) -> Tree:
-    """With the last row repeated up to `size`."""
-    return jax.tree.map(lambda a: a if len(a) == size else a.take(np.arange(size), axis=0, mode="clip"), tree)
+    return jax.tree.map(lambda a: a.copy() if isinstance(a, np.ndarray) and memory.is_roomy(a.nbytes) else a, x)
 
 
 def over_rows(

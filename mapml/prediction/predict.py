@@ -11,7 +11,7 @@ import numpy as np
 import numpyro.distributions as dist
 
 from mapml import memory
-from mapml.arrays import Array, as_key, cast, is_distant, namespace, precision, static
+from mapml.arrays import Array, as_key, cast, is_distant, lengthened, namespace, precision, static
 from mapml.data import check_count, inputs, row_count, targets
 from mapml.devices import Split, arrays_of, split_of
 from mapml.errors import InputError
@@ -26,7 +26,7 @@ from mapml.passes import at_hand, left_in_place, take, together
 from mapml.prediction import mixture as mixtures
 from mapml.prediction.mixture import Mixture
 from mapml.prediction.modes import Modes, modes
-from mapml.prediction.pieces import Pieces, lengthened, over_rows, parts_for_a_piece, snapshot
+from mapml.prediction.pieces import Pieces, over_rows, parts_for_a_piece, snapshot
 from mapml.prediction.quantiles import quantiles
 from mapml.results.form import Result, upper_tail
 from mapml.results.tables import Table, Tabular
@@ -71,7 +71,7 @@ def predict(result: Result, x: Any, noise: bool = True) -> "Prediction":
         first_row = np.uint32(0) if is_split else None
         mixture = Mixture(parts.function, parts.likelihood, params, affine, x, features, form.target_shape, first_row)
         if size is None:  # The model alone says whether it describes one row or all of them.
-            own = jax.eval_shape(lambda m: m.component(0), mixture).shape()
+            own = jax.eval_shape(_first_component, mixture).shape()
             shape = own if len(own) > len(form.target_shape) else form.target_shape
         else:
             shape = (size, *form.target_shape)
@@ -181,4 +181,9 @@ class Prediction(Tabular):
     @functools.cached_property
     def _kind(self) -> Any:
         with precision():
-            return unwrapped(jax.eval_shape(lambda mixture: mixture.component(0), self.mixture))
+            return unwrapped(jax.eval_shape(_first_component, self.mixture))
+
+
+def _first_component(mixture: Mixture) -> Any:
+    """A function of its own, so that JAX remembers its trace."""
+    return mixture.component(0)

@@ -13,6 +13,7 @@ from mapml.compiling import compiled
 from mapml.mixtures import NormalMixture
 from mapml.objective.distributions import is_location_scale, typical_value, unwrapped
 from mapml.prediction.mixture import SIMULATIONS, Mixture
+from mapml.special import normal_cdf
 
 _MOST_STEPS = 200
 _FRACTION_TERMS = 40
@@ -56,6 +57,8 @@ def quantiles(mixture: Mixture, probabilities: Array, noise: bool) -> Array:
         inner = unwrapped(mixture.component(i))
         if has_marginals:
             return jax.vmap(inner.marginal_cdf)(points)
+        if type(inner) is dist.Normal:
+            return normal_cdf((points - inner.loc) / inner.scale)
         below = _student_t_cdf(inner, points) if type(inner) is dist.StudentT else jax.vmap(inner.cdf)(points)
         return jnp.where(inner.support(points) & ~jnp.isnan(below), below, points > value(i))
 
@@ -89,17 +92,20 @@ def _invert(
         low, low_miss = jnp.where(above, old.low, old.point), jnp.where(above, old.low_miss, miss)
         high, high_miss = jnp.where(above, old.point, old.high), jnp.where(above, miss, old.high_miss)
         share = low_miss / (low_miss - high_miss)
-        share = jnp.where((share > 0) & (share < 1) & (old.steps % 4 != 3), share, 0.5)
+        interpolates = (share > 0) & (share < 1) & (old.steps % 4 != 3)
+        share = jnp.where(interpolates, share, 0.5)
         stride = width * jnp.clip(1.5 * jnp.abs(miss), 1.0 if whole else 0.0, 2.0) * 3.0**old.steps
         point = jnp.where(
             jnp.isfinite(high - low), low + share * (high - low), old.point - jnp.where(above, stride, -stride)
         )
         if whole:
-            point, done = jnp.clip(jnp.round(point), low + 1, high - 1), high - low <= 1
+            point, done, answer = jnp.clip(jnp.round(point), low + 1, high - 1), high - low <= 1, high
         else:
-            done = (jnp.abs(miss) < tolerance) | (high - low <= tolerance * width) | (width == 0)
-        done |= old.done | jnp.isnan(miss)
-        answer = jnp.where(old.done, old.point, high) if whole else old.point
+            # An interpolation is off by about the square of its bracket, so the last needs no pass to check it.
+            is_close = interpolates & (jnp.maximum(high_miss - low_miss, (high - low) / width) ** 2 < 10 * tolerance)
+            done = is_close | (jnp.abs(miss) < tolerance) | (high - low <= tolerance * width) | (width == 0)
+            answer = jnp.where(is_close, point, old.point)
+        done, answer = done | old.done | jnp.isnan(miss), jnp.where(old.done, old.point, answer)
         return Bracket(low, high, low_miss, high_miss, jnp.where(done, answer, point), done, old.steps + 1)
 
     guess = centre + goal * width

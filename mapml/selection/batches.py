@@ -23,6 +23,7 @@ from mapml.results.fit import Fit
 from mapml.selection.members import Crew, Gathering, crew, wants_errors, warn_of_failures
 from mapml.status import Status
 
+_MANY = 2000  # members, which keep every core busy even in wider groups
 _MEMBERS_PER_ROUND = 1 << 14  # bounds the memory that is in flight
 
 
@@ -84,7 +85,7 @@ def fit_members(
     is_cold: bool,
 ) -> None:
     """In lockstep where that certifies them, else `alone`. `cases` gives some members' starts, and what they vary."""
-    lockstep = Lockstep(problem) if Lockstep.suits(problem) else None
+    lockstep = Lockstep(problem, 32 if found.count >= _MANY else 16) if Lockstep.suits(problem) else None
 
     def together(members: np.ndarray) -> tuple[Outcome, Array]:
         assert lockstep is not None
