@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import numpyro.distributions as dist
 
-from mapml.arrays import Array, epsilon, under_trace
+from mapml.arrays import Array, under_trace
 from mapml.estimation import diagnosis
 from mapml.estimation.search import Outcome, Search
 from mapml.objective.curvature import Order
@@ -32,7 +32,7 @@ def shows_its_faults(problem: Problem, start: Array) -> bool:
 
 def is_plain_mode(problem: Problem, point: Point, nats: float) -> bool:
     """Whether Newton steps arrived, with no long axis and no collapse."""
-    is_sound = np.isfinite(point.value) and point.geometry.lengths.max() < epsilon() ** -0.125
+    is_sound = np.isfinite(point.value) and diagnosis.has_short_axes(point)
     return is_sound and point.decrement <= nats and not diagnosis.has_collapsed(problem, point.report, point.rounding)
 
 

@@ -72,6 +72,10 @@ def accept(point: Point, free: Array, status: Array) -> Outcome:
     return Outcome(vector, value, point.report, status, point.decrement, point.geometry, axes, none, none, 0 * none)
 
 
+def has_short_axes(point: Point) -> Array:
+    return point.geometry.lengths.max() < epsilon() ** -0.125
+
+
 def improves(new: Outcome, old: Outcome) -> Array:
     """Lower wins; but an interior mode beats a runaway, and of two equals the sounder one wins."""
     lower = (new.value < old.value - SAME_VALUE) | ((new.value < old.value + SAME_VALUE) & (new.status < old.status))
@@ -179,7 +183,8 @@ def _test_curvature(
     """
     geometry, xp = point.geometry, namespace(point, free)
     flat, axes = is_flat(geometry), geometry.basis * free[:, None]
-    if not may_hold(arrived):
+    # If every axis is short, the step that led here may have shown as much.
+    if not may_hold(arrived & ~((point.drift < _STABLE / 5) & has_short_axes(point))):
         return axes, flat, xp.zeros_like(flat)
     beyond = 3 * point.newton_step * (point.decrement > 4 * point.rounding**2)
     stride = xp.clip((1e4 if epsilon() < 1e-10 else 30) * epsilon() * geometry.lengths, epsilon() ** 0.5, 0.01) * ~flat

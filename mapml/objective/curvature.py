@@ -12,6 +12,8 @@ from mapml.arrays import Array, Params, Tree
 from mapml.objective.density import Objective, Sums
 from mapml.objective.rows import Block
 
+_NARROW = 48  # features; up to here, turning the table round costs more than it saves in the product
+
 
 class Order(IntEnum):
     """How much curvature to measure."""
@@ -180,10 +182,15 @@ def _by_gram(
         # Rows are independent, so one tangent per output finds every row's own curvature.
         each_output = jnp.eye(width, dtype=table.dtype).reshape(width, 1, *level.shape)
         per_row = loss.along_outputs(jnp.broadcast_to(each_output, (width, *outputs.shape)))
-        per_slope = table.T[:, None, :, None] * per_row.reshape(width, rows, width)
         cross, by_own = loss.along_own()
-        stacks = per_slope.reshape(slopes.size, *outputs.shape), per_row, cross
-        left = jnp.vstack([carried_back(stack) for stack in stacks])
+        by_level = carried_back(per_row)
+        if width == 1 and slopes.size <= _NARROW:
+            gram = jax.lax.optimization_barrier(table * per_row.reshape(rows, 1)).T @ table
+            by_slope = jnp.hstack([gram, by_level[:, :-1].T])
+        else:
+            per_slope = table.T[:, None, :, None] * per_row.reshape(width, rows, width)
+            by_slope = carried_back(per_slope.reshape(slopes.size, *outputs.shape))
+        left = jnp.vstack([by_slope, by_level, carried_back(cross)])
         return jnp.hstack([left, jnp.vstack([left[slopes.size + width :].T, by_own])])
 
     slope = jnp.concatenate([carried_back(loss.by_outputs[None])[0], loss.by_own])

@@ -24,6 +24,7 @@ class Point(NamedTuple):
     unit: Array  # the curvature in `geometry` is the objective's times `unit ** 2`
     rounding: Array  # how far rounding the parameters moves the point, in standard deviations
     doubts: Array  # measurements in a row that left some curvature unresolved
+    drift: Array  # of the curvature, as a share of it, across the Newton step that led here; else infinite
     report: Tree  # whatever the caller measured here
 
     @property
@@ -59,13 +60,10 @@ class NewtonState(NamedTuple):
 def initial_state(params: Array, geometry: Geometry, report: Tree) -> NewtonState:
     """A state that first measures along the axes of `geometry`. `report` gives the shapes of that argument."""
     number, size = working_dtype().type, len(params)
-    point = Point(
-        params, number(np.inf), np.zeros(size, number), forgotten(geometry), number(1), number(0), np.int32(0), report
-    )
+    unknown, slope = number(np.inf), np.zeros(size, number)
+    point = Point(params, unknown, slope, forgotten(geometry), number(1), number(0), np.int32(0), unknown, report)
     trial = Trial(number(0), number(0), np.False_)
-    return NewtonState(
-        point, number(0), trial, (point.slope, geometry.basis), number(np.inf), np.False_, number(np.inf)
-    )
+    return NewtonState(point, number(0), trial, (slope, geometry.basis), unknown, np.False_, unknown)
 
 
 def newton(reach: Array, size: Array) -> optax.GradientTransformationExtraArgs:
@@ -137,7 +135,7 @@ def _examine(
     gradient: Array,
     free: Array,
     old: Point,
-    align: Array,
+    damped: Array,
     *,
     curvature: Array,
     fresh: Array,
@@ -146,13 +144,15 @@ def _examine(
 ) -> Point:
     # Held coordinates get a curvature of their own, so that the axes stay a basis.
     held = (~free * sensitivities(old.geometry))[:, None] * old.geometry.basis
-    curvature = jnp.where(fresh, curvature * unit**2 + held.T @ held, np.eye(len(params), dtype=value.dtype))
-    geometry, resolved = refit(old.geometry, curvature, align)
+    eye = np.eye(len(params), dtype=value.dtype)
+    curvature = jnp.where(fresh, curvature * unit**2 + held.T @ held, eye)
+    drift = jnp.where(fresh & ~damped & (old.value < np.inf), jnp.linalg.norm(curvature - eye), np.inf)
+    geometry, resolved = refit(old.geometry, curvature, align=damped)
     slope = unit * ((gradient @ old.geometry.root) @ geometry.basis)
     # A flat axis is so long that rounding alone tilts it; a real tilt is far steeper.
     slope = jnp.where(is_flat(geometry) & (jnp.abs(slope) < epsilon() ** -0.375), 0.0, slope)
     rounding = epsilon() * jnp.linalg.norm(free * params * sensitivities(geometry)) / unit
-    return Point(params, value, slope, geometry, unit, rounding, jnp.where(resolved, 0, old.doubts + 1), report)
+    return Point(params, value, slope, geometry, unit, rounding, jnp.where(resolved, 0, old.doubts + 1), drift, report)
 
 
 def _first_radius(point: Point, size: Array) -> Array:

@@ -54,10 +54,14 @@ def _fault(objective):
 
 
 def _modes(objective):
-    modes = filter(None, (reference.descend(objective, start) for start in objective.starts()))
-    # Redundant columns leave a level line in the box, unless bounds stop it both ways. Only rounding tilts it.
+    return filter(None, (_descend(objective, start) for start in objective.starts()))
+
+
+def _descend(objective, *start_and_difference):
+    """Redundant columns leave a level line in a box, unless bounds stop it both ways. Only rounding tilts it."""
+    mode = reference.descend(objective, *start_and_difference)
     is_level = objective.problem.is_redundant and objective.structure.prior == "Uniform"
-    return (mode for mode in modes if not is_level or np.sum(mode.held) > 1)
+    return None if mode is None or (is_level and np.sum(mode.held) < 2) else mode
 
 
 def _of_claim(objective, fit):
@@ -82,7 +86,7 @@ def _of_claim(objective, fit):
     ):
         return Verdict.WRONG, f"the log likelihood is off by {off:.2g}"
     for difference in _DIFFERENCES:
-        mode = reference.descend(objective, at, difference)
+        mode = _descend(objective, at, difference)
         if not (fault := _mismatch(objective, fit, mode, value - rounding)):
             break
     else:
