@@ -1,5 +1,6 @@
 """Times contestants side by side, and checks that they reached the same objective."""
 
+import ctypes
 import dataclasses
 import re
 import time
@@ -76,12 +77,13 @@ def seconds_per_call(run, data):
 
 
 def with_peak_memory(run, data):
-    """Memory is the kernel's high-water mark, so this needs Linux."""
+    """Memory is the kernel's high-water mark, so this needs Linux and glibc."""
 
     def megabytes(field):
         return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1.024e-3
 
     time.sleep(PAUSE_SECONDS)
+    ctypes.CDLL(None).malloc_trim(0)  # or memory that earlier calls freed would be reused unseen
     Path("/proc/self/clear_refs").write_text("5")
     before, started = megabytes("VmRSS"), time.perf_counter()
     run(*data)

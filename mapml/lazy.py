@@ -10,7 +10,7 @@ import numpy as np
 from mapml import memory
 from mapml.arrays import Array, Distant, Tree, working_dtype
 from mapml.errors import InputError
-from mapml.threads import stretches, sum_over
+from mapml.threads import each_run, stretches, sum_over
 
 
 class Lazy(Distant):
@@ -42,11 +42,10 @@ class Lazy(Distant):
         memory.require(self.nbytes, "This needs all the rows in memory, which", "Use fewer rows.")
         table = np.empty(self.shape, self.dtype)
 
-        def fill(run: slice) -> int:
+        def fill(run: slice) -> None:
             table[run] = self.rows(run)
-            return 0
 
-        sum_over(stretches(self), fill)
+        each_run(stretches(self), fill)
         return table
 
     def sum(self) -> Array:

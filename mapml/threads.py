@@ -35,6 +35,10 @@ def sum_over(runs: list[slice], function: Callable[[slice], Any]) -> Any:
     return over_runs(runs, function, operator.add)
 
 
+def each_run(runs: list[slice], function: Callable[[slice], None]) -> None:
+    over_runs(runs, function, lambda *_: None)
+
+
 def over_runs(runs: list[slice], function: Callable[[slice], Any], combine: Callable[[Any, Any], Any]) -> Any:
     return functools.reduce(combine, _by_thread(runs, lambda share: functools.reduce(combine, map(function, share))))
 

@@ -14,7 +14,7 @@ from mapml.data.levels import FLAG, Levels, indicators
 from mapml.data.sources import Source, check_columns, explained, is_frame, is_series, kind_of, name_of
 from mapml.errors import InputError, listing
 from mapml.passes import derived
-from mapml.threads import sum_over
+from mapml.threads import each_run
 
 Coding = int | Levels  # how a column enters a table: as so many numbers a row, or as indicators of these levels
 
@@ -248,11 +248,10 @@ def _side_by_side(pieces: list[tuple[Array, Coding]]) -> Array:
     dtype = np.result_type(*{values.dtype if values.ndim == 2 else np.uint8 for values, _ in pieces})
     table, step = np.empty((rows, width), dtype), max(_CELLS_AT_ONCE // max(width, 1), 1024)
 
-    def fill(run: slice) -> int:
+    def fill(run: slice) -> None:
         table[run] = np.concatenate([_cells(a[run], own).T for a, own in zip(columns, levels, strict=True)]).T
-        return 0
 
-    sum_over([slice(first, first + step) for first in range(0, rows, step)], fill)
+    each_run([slice(first, first + step) for first in range(0, rows, step)], fill)
     return table
 
 

@@ -40,8 +40,8 @@ def judge(
     axes, weak, saddle = _test_curvature(search, point, free, order, arrived)
     weak = weak & arrived
     runaway = xp.asarray(False)
-    if may_hold(weak):
-        runaway = _runs_along_weak_axes(search, point, free, axes * weak)
+    if may_hold(weak & ~collapsed):  # After a collapse, any long move costs nats in rounding alone.
+        runaway = _runs_along_weak_axes(search, point, free, axes * weak) & weak.any() & ~collapsed
     # A funnel away from zero seems to end where its scale meets the rounding of the values that it pulls together.
     at_rounding = (point.rounding > _AT_ROUNDING) & ~problem.is_noise
     falling = falls_to_bound(problem, point.params) & free & (~arrived | at_rounding)
@@ -49,7 +49,7 @@ def judge(
     is_mode = arrived & ~saddle.any() & ~pulled_in
     no_answer = ~is_exact_fit(problem, point.report) | (is_mode & only_interpolates(problem, free, weak))
     status = status_of(
-        endless=(collapsed & no_answer) | falling.any() | (runaway & weak.any()),
+        endless=(collapsed & no_answer) | falling.any() | runaway,
         arrived=is_mode,
         exhausted=search.exhausted & ~arrived,
         flat=weak.any() | astray.any(),

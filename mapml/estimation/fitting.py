@@ -14,7 +14,8 @@ from mapml.estimation.assembly import assemble
 from mapml.estimation.modes import MAX_STEPS, Options, describe, find_mode
 from mapml.model import Model
 from mapml.networks import networks_in
-from mapml.objective.problem import Problem, pose
+from mapml.objective.posing import pose
+from mapml.objective.problem import Problem
 from mapml.objective.scaling import prepared
 from mapml.results.fit import Fit
 from mapml.status import Status

@@ -18,7 +18,7 @@ from mapml.neighbors.rows import CELLS_IN_CACHE, eligible, flat, runs, width_of
 from mapml.neighbors.screens import Screen, ladder
 from mapml.neighbors.shortlist import Shortlist
 from mapml.passes import left_in_place
-from mapml.threads import for_each, one_blas_thread, sum_over
+from mapml.threads import each_run, for_each, one_blas_thread
 
 _SLAB_CELLS = 1 << 23  # training features held at once
 _SLAB_ROWS = 1 << 16
@@ -131,11 +131,10 @@ def _by_screen(found: Shortlist, rows: np.ndarray, screen: Screen, most_share: f
 def _features(screen: Screen, train: np.ndarray, slab: np.ndarray) -> np.ndarray:
     features = np.empty((len(slab), screen.features(flat(train, slab[:1])).shape[1]), screen.dtype)
 
-    def fill(run: slice) -> int:
+    def fill(run: slice) -> None:
         features[run] = screen.features(flat(train, slab[run]))
-        return 0
 
-    sum_over(runs(len(slab), max(2 * CELLS_IN_CACHE // width_of(train), 64)), fill)
+    each_run(runs(len(slab), max(2 * CELLS_IN_CACHE // width_of(train), 64)), fill)
     return features
 
 

@@ -19,7 +19,8 @@ from mapml.estimation.search import Outcome
 from mapml.model import Model
 from mapml.objective.layout import DENSE_UP_TO
 from mapml.objective.naming import form_of
-from mapml.objective.problem import Problem, pose
+from mapml.objective.posing import pose
+from mapml.objective.problem import Problem
 from mapml.objective.scaling import prepared
 from mapml.objective.space import Space
 from mapml.results.form import Form

@@ -24,7 +24,8 @@ from mapml.objective.density import Objective
 from mapml.objective.distributions import is_kinked, unwrapped
 from mapml.objective.layout import DENSE_UP_TO
 from mapml.objective.matching import is_hierarchical
-from mapml.objective.problem import Problem, pose
+from mapml.objective.posing import pose
+from mapml.objective.problem import Problem
 from mapml.posterior.diagnostics import pareto_k
 from mapml.posterior.frame import Frame, at_mode, check_room, posterior_problem, read_out, standard_normal
 from mapml.posterior.structured import TITLES, Gaussian, all_layers, around, curvature_for

@@ -19,7 +19,8 @@ from mapml.objective.density import Objective
 from mapml.objective.distributions import unwrapped
 from mapml.objective.layout import DENSE_UP_TO, widest_row
 from mapml.objective.naming import form_of
-from mapml.objective.problem import Problem, pose
+from mapml.objective.posing import pose
+from mapml.objective.problem import Problem
 from mapml.objective.space import Space
 from mapml.posterior import fisher, hessian
 from mapml.posterior.fisher import MOST_SIDE, Basis, Group

@@ -16,7 +16,8 @@ from mapml.estimation.search import Outcome
 from mapml.likelihoods import Classifier
 from mapml.model import Model, ReadyFunction, ReadyLikelihood
 from mapml.objective.parameters import gather
-from mapml.objective.problem import Problem, pose
+from mapml.objective.posing import pose
+from mapml.objective.problem import Problem
 from mapml.objective.rows import concatenated
 from mapml.passes import take
 from mapml.results.fit import Fit

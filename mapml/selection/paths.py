@@ -16,7 +16,8 @@ from mapml.estimation.search import Outcome
 from mapml.model import Model
 from mapml.objective.matching import is_hierarchical
 from mapml.objective.parts import linear_terms
-from mapml.objective.problem import Problem, pose
+from mapml.objective.posing import pose
+from mapml.objective.problem import Problem
 from mapml.results.fit import Fit
 from mapml.selection.members import Gathering, crew, wants_errors, warn_of_failures
 from mapml.selection.scales import checked_scales, scales_of, with_scale

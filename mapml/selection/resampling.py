@@ -15,7 +15,8 @@ from mapml.estimation.fitting import fit_problem
 from mapml.estimation.modes import Options, find_mode
 from mapml.model import Model
 from mapml.networks import networks_in
-from mapml.objective.problem import Problem, pose
+from mapml.objective.posing import pose
+from mapml.objective.problem import Problem
 from mapml.results.posterior import Posterior
 from mapml.results.tables import Table
 from mapml.selection.batches import fit_members

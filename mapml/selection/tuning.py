@@ -15,11 +15,11 @@ from mapml.estimation.modes import Options, find_mode
 from mapml.model import Model
 from mapml.objective.distributions import unwrapped
 from mapml.objective.parameters import gather
-from mapml.objective.problem import pose
-from mapml.posterior.evidence import best_prior_scale, is_structured
+from mapml.objective.posing import pose
 from mapml.posterior.frame import at_mode
 from mapml.results.fit import Fit
 from mapml.results.form import flatten
+from mapml.selection.evidence import best_prior_scale, is_structured
 from mapml.selection.members import Gathering, crew
 from mapml.selection.paths import can_share_rows, fit_path
 from mapml.selection.scales import checked_scales, scales_of, with_scale

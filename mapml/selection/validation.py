@@ -15,7 +15,7 @@ from mapml.estimation.modes import Options
 from mapml.likelihoods import Classifier
 from mapml.model import Model
 from mapml.networks import networks_in
-from mapml.objective.problem import pose
+from mapml.objective.posing import pose
 from mapml.passes import take
 from mapml.prediction import predict
 from mapml.prediction.pointwise import log_prob_by_draw

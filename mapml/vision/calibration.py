@@ -16,7 +16,8 @@ from mapml.estimation.modes import Options, describe, find_mode
 from mapml.groups import Grouped
 from mapml.model import Model
 from mapml.objective.distributions import is_distribution, typical_value
-from mapml.objective.problem import Problem, pose
+from mapml.objective.posing import pose
+from mapml.objective.problem import Problem
 from mapml.results.fit import Fit, register
 from mapml.results.tables import Table
 from mapml.status import Status

@@ -13,7 +13,7 @@ from mapml.estimation.modes import Options, describe, find_mode
 from mapml.estimation.search import Outcome
 from mapml.model import Model
 from mapml.objective.distributions import is_distribution, typical_value
-from mapml.objective.problem import pose
+from mapml.objective.posing import pose
 from mapml.objective.regions import region
 from mapml.objective.rows import concatenated
 from mapml.passes import take

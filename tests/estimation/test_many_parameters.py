@@ -13,7 +13,7 @@ from mapml import Model, Status, fit_map, fit_ml, functions, likelihoods
 from mapml.arrays import precision
 from mapml.data import prepare
 from mapml.estimation.separation import unopposed
-from mapml.objective.problem import pose
+from mapml.objective.posing import pose
 from mapml.objective.rows import Block, lay_out
 from mapml.solvers.factors import inverse_root, kronecker_root
 

@@ -31,6 +31,17 @@ def test_more_parameters_than_rows():
     assert_allclose(predict(fit, X).mean, Y)
 
 
+def test_more_parameters_than_rows_in_any_order():
+    model, orders = (
+        LINE.replace(function=functions.polynomial(7)),
+        np.random.default_rng(0).permuted([range(5)] * 25, axis=1),
+    )
+    for order in orders:
+        failing(
+            fit_ml, Status.NOT_IDENTIFIED, "more parameters than targets", model, np.take(X, order), np.take(Y, order)
+        )
+
+
 def test_a_scale_that_can_only_collapse():
     failing(fit_map, Status.NO_OPTIMUM, "sigma collapses", QUARTIC.replace(prior={"coef": dist.Normal(0, 1e3)}), X, Y)
 

@@ -9,7 +9,7 @@ import scipy.stats
 from numpy.testing import assert_allclose
 
 from mapml import Model, fit_laplace, fit_map, functions, likelihoods, predict
-from mapml.posterior.evidence import best_prior_scale
+from mapml.selection.evidence import best_prior_scale
 
 
 def test_a_wide_ridge_with_several_outputs_has_its_exact_evidence_errors_and_best_scale():
