@@ -37,7 +37,7 @@ def solve(problem: Problem, priors: Any) -> Outcome:
     objective, size = problem.objective, problem.space.size
     if objective.rows.block < objective.rows.count <= _COPY_UP_TO_CELLS / size:
         objective = problem.in_one_block()
-    by_prior = np.asarray(_prior_curvatures(dataclasses.replace(objective, rows=None), priors))  # type: ignore[arg-type]
+    by_prior = np.asarray(_prior_curvatures(objective.without_rows(), priors))
     count, at_start = len(by_prior), np.asarray(_data_curvature(objective, problem.start))
     vectors = np.tile(problem.start, (count, 1))
     values, gradients = to_host(_slopes(objective, priors, vectors))

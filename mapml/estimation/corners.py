@@ -32,8 +32,8 @@ def solve(search: Search, start: Array, tolerance: float | None) -> Outcome:
         outcome = _without_boxes(search, start, tolerance)
         exact = _proximal(search, outcome.vector, tolerance) if np.any(outcome.held) else outcome
         return exact if exact.status == Status.CONVERGED else outcome._replace(held=np.False_)
-    if (outcome := homotopy.solve(search)) is not None:
-        return outcome
+    if (lasso := homotopy.solve(search)) is not None:
+        return lasso
     outcome = _proximal(search, start, tolerance)
     sunk = problem.is_noise & (outcome.vector < problem.start + 1)
     collapsed = outcome.status == Status.NO_OPTIMUM and (outcome.suspects & sunk).any()

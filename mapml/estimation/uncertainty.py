@@ -42,7 +42,7 @@ class Uncertainty(NamedTuple):
 
 def estimates(problem: Problem, outcome: Outcome, priors_vary: bool = False) -> Estimates:
     """Here and below, `outcome` may be a batch. With `priors_vary`, the objective's priors have its leading axis."""
-    without_rows = dataclasses.replace(problem.objective, rows=None, function=None, likelihood=None)  # type: ignore[arg-type]
+    without_rows = problem.objective.without_rows()
     axes = outcome.axes
     if axes is not None and problem.is_regression:
         xp, inflation = namespace(axes), _regression_terms(problem, outcome)[0]

@@ -119,7 +119,7 @@ class Curvature:
 
 def prior_terms(objective: Objective, vector: Array) -> tuple[np.ndarray, np.ndarray]:
     """The slope and curvature of priors that take each coordinate alone."""
-    return to_host(_prior_terms(dataclasses.replace(objective, rows=None), cast(vector)))  # type: ignore[arg-type]
+    return to_host(_prior_terms(objective.without_rows(), cast(vector)))
 
 
 @compiled()

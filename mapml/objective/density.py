@@ -1,6 +1,7 @@
 """The negative log posterior, as a function of one unconstrained vector."""
 
 import copy
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -54,6 +55,10 @@ class Objective:
     def by_gram(self) -> bool:
         """Whether the curvature is a weighted Gram matrix of the features."""
         return self.function is None and not isinstance(self.likelihood, Traced)
+
+    def without_rows(self) -> "Objective":
+        """For programs that only decode parameters or weigh priors, and so serve any data."""
+        return dataclasses.replace(self, rows=None, function=None, likelihood=None)  # type: ignore[arg-type]
 
     def awaited(self, program: Callable[..., T], *args: Any) -> T:
         """`program(*args)`. JAX's own waiting is deaf to Ctrl-C, so another thread runs long passes."""

@@ -173,7 +173,7 @@ class Gaussian:
                     f"Structured curvature needs priors that take each entry alone, but that on "
                     f"{problem.space.slots[i].label!r} is joint. Use sample_posterior."
                 )
-        bare = dataclasses.replace(problem.objective, rows=None, function=None, likelihood=None)  # type: ignore[arg-type]
+        bare = problem.objective.without_rows()
         found = to_host(_prior_curvatures(bare, self.pieces))
         return [np.maximum(group.matrix(found), 0).astype(float) for group in self.groups]
 
