@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mapml.arrays import Array, cast, to_host, under_trace
+from mapml.arrays import Array, cast, epsilon, to_host, under_trace
 from mapml.estimation import dense, diagnosis, homotopy, interior, large, proximal
 from mapml.estimation.search import Outcome, Search, evaluate
 from mapml.estimation.uncertainty import AT_THE_BOUND
@@ -40,7 +40,11 @@ def solve(search: Search, start: Array, tolerance: float | None) -> Outcome:
     is_final = collapsed or outcome.status in (Status.CONVERGED, Status.MAX_STEPS) or not np.isfinite(outcome.value)
     if is_final or (is_large and problem.kinks.slots) or networks_in(problem.model):
         return outcome
-    return _without_boxes(search, start, tolerance)
+    slower = _without_boxes(search, start, tolerance)
+    is_tie = outcome.status == Status.NOT_IDENTIFIED and abs(slower.value - outcome.value) < diagnosis.SAME_VALUE
+    if is_tie and slower.status == Status.STALLED and slower.geometry is not None:  # Rounding tilts it.
+        return slower._replace(status=outcome.status, weak=slower.geometry.lengths > epsilon() ** -0.45)
+    return slower
 
 
 def _has_own_corners(problem: Problem) -> bool:

@@ -26,10 +26,6 @@ def checked(problem: Problem, outcome: Outcome) -> Outcome:
     return choose(is_false, outcome._replace(status=status, weak=outcome.weak | redundant | endless), outcome)
 
 
-def is_redundant(problem: Problem, outcome: Outcome) -> bool:
-    return outcome.axes is not None and bool(_redundant(problem, outcome).any())
-
-
 def _redundant(problem: Problem, outcome: Outcome) -> Array:
     """Axes that only the last digits of the features hold: a column in kelvins, say, beside the same in Celsius.
 

@@ -108,6 +108,7 @@ def _follow(search: Search, first: Outcome) -> _Path:
         path = sharpen(path)
     search.steps = path.steps
     at_rounding = path.best.point.rounding > _MOST_ROUNDING * _SHRINK**2
+    at_rounding &= ~is_flat(path.latest.point.geometry).any() | first.weak.any()  # Else the curvature gave out first.
     return path._replace(done=(path.best.width <= unit * epsilon() ** 0.3) | at_rounding)
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mapml.arrays import Array, as_key, cast, choose, host_random, namespace, to_host, under_trace
-from mapml.estimation import components, dense, diagnosis, false_modes, fences
+from mapml.estimation import components, dense, diagnosis, false_modes, fences, ridges
 from mapml.estimation.search import Outcome, Search
 from mapml.likelihoods import Gaussian
 from mapml.objective.curvature import Order
@@ -122,13 +122,19 @@ def _within_bounds(problem: Problem, attempt: Callable[[Array], Attempt], best: 
         return best
     is_plain = problem.is_linear and best.outcome.status != Status.STALLED and best.steps < _CRAWLING_STEPS
     is_cut_short = best.outcome.status == Status.MAX_STEPS and best.steps < _CRAWLING_STEPS
-    # A barrier would follow the rounding in a redundant column to a bound, and call that a mode.
-    is_redundant = best.outcome.status == Status.NOT_IDENTIFIED and false_modes.is_redundant(problem, best.outcome)
-    if is_plain or is_cut_short or is_redundant or not fences.suits(problem):
+    if is_plain or is_cut_short or not fences.suits(problem):
         return best
     outcome, search = fences.solve(problem, start)
+    outcome = ridges.checked(problem, outcome)
     rival = Attempt(outcome, search.steps, np.fmin.accumulate(np.concatenate(search.history)))
-    return _better(best, rival) if rival.outcome.status == Status.CONVERGED else best
+    is_sound = outcome.status == Status.CONVERGED and not _ties_with(outcome, best.outcome)
+    return _better(best, rival) if is_sound else best
+
+
+def _ties_with(mode: Outcome, other: Outcome) -> bool:
+    """Whether a ridge that lies well outside the mode's errors fits as well."""
+    is_far = (abs(other.vector - mode.vector) > 3 * np.linalg.norm(mode.axes, axis=1)) & (mode.pinned == 0)
+    return other.status == Status.NOT_IDENTIFIED and is_far.any() and other.value < mode.value + diagnosis.SAME_VALUE
 
 
 def _nudges(problem: Problem) -> np.ndarray:
@@ -137,7 +143,8 @@ def _nudges(problem: Problem) -> np.ndarray:
 
 def _checked(problem: Problem, attempt: Callable[[Array], Attempt], start: Array) -> Attempt:
     found = attempt(start)
-    return found._replace(outcome=components.checked(problem, false_modes.checked(problem, found.outcome)))
+    outcome = ridges.checked(problem, false_modes.checked(problem, found.outcome))
+    return found._replace(outcome=components.checked(problem, outcome))
 
 
 def _regrouped(problem: Problem, attempt: Callable[[Array], Attempt], first: Attempt, key: object) -> Attempt:

@@ -50,6 +50,8 @@ def test_the_reference_catches_a_wrong_answer(monkeypatch):
 @pytest.mark.parametrize(
     ("seed", "expected"),
     [
+        pytest.param((21, 2, 23), Verdict.RIGHTLY_FLAGGED, id="a lasso's tie that a strong signal tilts"),
+        pytest.param((22, 10, 3), Verdict.RIGHT, id="a corner of a box far from zero"),
         pytest.param((11, 20, 19), Verdict.RIGHT, id="a Student t that collapses on two rows"),
         pytest.param((0, 5, 8), Verdict.RIGHT, id="a bounded prior that would call the signal noise"),
         pytest.param((0, 9, 8), Verdict.RIGHT, id="a heavy-tailed prior with a mode at its centre"),
@@ -86,6 +88,11 @@ def test_problems_that_once_went_wrong(seed, expected):
 
 
 @pytest.mark.slow
+def test_kinks_that_cannot_be_sharpened_enough_are_not_called_converged():
+    assert judge(draw(list(structures(21))[24], (21, 24, 1)))[0] in (Verdict.RIGHT, Verdict.WRONGLY_FLAGGED)
+
+
+@pytest.mark.slow
 def test_a_box_across_which_the_objective_is_level_is_not_left():
     problem = draw(list(structures(6))[40], (6, 40, 11))
     fit = verdicts.fitted(problem)
@@ -97,3 +104,10 @@ def test_a_verdict_near_the_limit_of_rounding_does_not_depend_on_the_order_of_th
     problem = draw(list(structures(5))[11], (5, 11, 32))
     orders = [np.random.default_rng(seed).permutation(len(problem.y)) for seed in range(12)]
     assert all(verdicts.fitted(problem._replace(x=problem.x[o], y=problem.y[o])).converged for o in orders)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [114, 233, 317])
+def test_copies_of_a_column_in_a_box_are_not_identified(seed):
+    problem = draw(Structure("linear", "laplace", "Uniform", 14, True, True, False), seed)
+    assert judge(problem)[0] == Verdict.RIGHTLY_FLAGGED

@@ -70,9 +70,11 @@ class Objective:
 
     def corners(self, at):
         """Values that each cost `max(low * value, high * value)`: kinks, then distances to the bounds."""
-        z, (lower, upper) = self.standard(at), self.prior.support
-        parts = [(self.noise_kinks(at), -1, 1), *[(z, -1, 1)] * self.has_kinked_prior]
-        parts += [(side * (z - end), -np.inf, 0) for side, end in ((1, lower), (-1, upper)) if np.isfinite(end)]
+        parts = [(self.noise_kinks(at), -1, 1), *[(self.standard(at), -1, 1)] * self.has_kinked_prior]
+        for side, end in zip((1, -1), self.prior.support, strict=True):
+            if np.isfinite(end):  # The model's bounds are these float64 numbers, however they round.
+                clearance = side * (at[..., : self.slopes] - (self.loc + self.scale * end)) / self.scale
+                parts.append((clearance.astype(complex), -np.inf, 0))
         low, high = (np.concatenate([np.full(part[0].shape[-1], part[i]) for part in parts]) for i in (1, 2))
         return np.concatenate([part[0] for part in parts], axis=-1), low, high
 
@@ -118,7 +120,7 @@ class Objective:
         """Has a curvature to step by, which is finite along any way that only corners can stop."""
         base = self.expected(centre, 1) if self.has_kinked_noise else self.smooth
         has_corners = self.has_kinked_prior or np.isfinite(self.prior.support[0])
-        return lambda at: base(at) + 1e-6 * has_corners * ((self.standard(at) - self.standard(centre)) ** 2).sum(-1)
+        return lambda at: base(at) + 1e-3 * has_corners * ((self.standard(at) - self.standard(centre)) ** 2).sum(-1)
 
     def first_axes(self, at, held=False):
         """Short ones, for the coordinates that are not held. A softmax's flat shifts are left out."""
@@ -255,6 +257,29 @@ def _mode(objective, at, multipliers, resting, difference):
         axes = found[0]
         axes[: objective.signal] *= (rows / (rows - used)) ** 0.5
     return Mode(at, objective.value(at), held, np.linalg.norm(axes, axis=1))
+
+
+def is_tied(objective, mode):
+    """Whether a linear programme can move the slopes, but not the outputs, inside the box or at no more cost."""
+    features, width = objective.problem.features[objective.weights > 0], objective.family.width
+    standard = ((features - features[0]) * objective.problem.scale[:, 0]).astype(float)
+    size = np.linalg.norm(standard, axis=0).clip(1e-300)
+    same_outputs = scipy.linalg.orth((standard / size).T, 1e-8).T * size
+    same_outputs /= abs(same_outputs).max(axis=1, keepdims=True)
+    z, held = objective.standard(mode.at).real.reshape(-1, width), mode.held[: objective.slopes].reshape(-1, width)
+    for own, is_held in zip(z.T, held.T, strict=True):  # Each move is a rise less a fall.
+        up, down = (np.where(is_held, 1, side * np.sign(own)) for side in (1, -1))
+        costs = np.concatenate([up, down]) * objective.has_kinked_prior
+        shut = np.concatenate([is_held & (own > 0), is_held & (own < 0)]) & (not objective.has_kinked_prior)
+        for push in np.vstack([np.eye(len(own)), -np.eye(len(own))]):
+            equal = np.vstack([same_outputs, push])
+            bounds = [(0, 0 if is_shut else 1e3) for is_shut in shut]
+            found = scipy.optimize.linprog(
+                costs, None, None, np.hstack([equal, -equal]), np.eye(len(equal))[-1], bounds
+            )
+            if found.success and found.fun < 1e-7:
+                return True
+    return False
 
 
 def is_separated(objective):

@@ -58,10 +58,11 @@ def _modes(objective):
 
 
 def _descend(objective, *start_and_difference):
-    """Redundant columns leave a level line in a box, unless bounds stop it both ways. Only rounding tilts it."""
+    """Redundant columns leave a level line, unless corners stop it both ways. Only rounding tilts it."""
     mode = reference.descend(objective, *start_and_difference)
-    is_level = objective.problem.is_redundant and objective.structure.prior == "Uniform"
-    return None if mode is None or (is_level and np.sum(mode.held) < 2) else mode
+    has_corners = objective.structure.prior in ("Uniform", "Laplace")
+    is_level = mode and objective.problem.is_redundant and has_corners and reference.is_tied(objective, mode)
+    return None if is_level else mode
 
 
 def _of_claim(objective, fit):
