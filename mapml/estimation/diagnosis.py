@@ -157,6 +157,13 @@ def _slope_along(point: Point, axes: Array) -> Array:
     return whitened @ (point.slope @ whitened)
 
 
+def remaining_slope(search: Search, vector: Array, order: Array, axes: Array) -> tuple[Array, Array]:
+    """Each coordinate's slope once the fit has adjusted along `axes`, and how much a move along them changes it."""
+    slope, curvature = search.look(vector, search.problem.free, order, None)[1]
+    shared = curvature @ axes
+    return slope - shared @ (slope @ axes), np.linalg.norm(shared, axis=1)
+
+
 def _test_bounds(search: Search, point: Point, pinned: Array, order: Array, axes: Array) -> tuple[Array, Array]:
     """Pinned coordinates that nothing presses against their bounds, and whether any is even pulled away."""
     astray = pinned != 0
@@ -166,10 +173,8 @@ def _test_bounds(search: Search, point: Point, pinned: Array, order: Array, axes
     is_far = search.at(point.params + _RUNAWAY * pinned).value > point.value + SAME_VALUE
     if under_trace() or is_far:
         return astray & is_far, np.False_
-    # What counts is the slope that is left once the other coordinates have adjusted.
-    slope, curvature = search.look(point.params, search.problem.free, order, None)[1]
-    shared = curvature @ axes
-    push, least = pinned * (shared @ (slope @ axes) - slope), _PRESSED * np.linalg.norm(shared, axis=1)
+    slope, coupling = remaining_slope(search, point.params, order, axes)
+    push, least = -pinned * slope, _PRESSED * coupling
     return astray & (push <= least), (push < -least).any()
 
 

@@ -18,7 +18,7 @@ from mapml.objective.corners import corners_at
 from mapml.objective.curvature import Order
 from mapml.objective.problem import Problem
 from mapml.objective.regions import Region
-from mapml.solvers.geometry import Geometry, identity, is_flat, sensitivities
+from mapml.solvers.geometry import Geometry, flat_length, identity, is_flat, sensitivities
 from mapml.solvers.newton import Point
 from mapml.status import Status
 
@@ -26,6 +26,7 @@ _SHRINK = 0.1
 _STEPS_PER_STAGE = 150
 _MOST_ROUNDING = 0.1  # in a stage's own standard deviations
 _TILT = 1e-8  # nats that the rounding of a copied column can make of a lasso's tie
+_SLACK = 1e-6  # of a kink's slope
 _CENTRED = 1e-6  # the decrement at which a stage ends, in units of the width
 
 
@@ -58,6 +59,10 @@ def solve(search: Search, start: Array, tolerance: float | None) -> Outcome:
         return first
     path = _follow(search, first)
     outcome = _conclude(search, path)
+    # Sharper kinks add no curvature, so only a corner can settle what the rounded problem left open.
+    is_open = (first.status == Status.NOT_IDENTIFIED) & ~(outcome.held.any() | outcome.pinned.any())
+    still_open = first._replace(vector=outcome.vector, value=outcome.value, report=outcome.report)
+    outcome = choose(is_open & (outcome.status == Status.CONVERGED), still_open, outcome)
     improved = (first.status == Status.EXACT_FIT) & (outcome.status == Status.EXACT_FIT)
     return choose(has_mode | improved, outcome, first)
 
@@ -149,6 +154,8 @@ def _conclude(search: Search, path: _Path) -> Outcome:
     else:
         with search.on(rest.softened()) as smooth:
             outcome = dense.finish(smooth, (vector, None), None)
+        if not under_trace() and outcome.status == Status.CONVERGED:
+            outcome, held = _released(search, outcome, best, held, knot, slope)
         # The rounded problem had a mode, so a way that seems level up to a kink does not lead to infinity.
         is_ridge = (outcome.status == Status.NO_OPTIMUM) & ~outcome.suspects.any()
         outcome = outcome._replace(status=choose(is_ridge, np.int32(Status.NOT_IDENTIFIED), outcome.status))
@@ -159,6 +166,22 @@ def _conclude(search: Search, path: _Path) -> Outcome:
     return outcome._replace(
         status=status, suspects=outcome.suspects | falling, pinned=outcome.pinned + pinned, held=held
     )
+
+
+def _released(
+    search: Search, outcome: Outcome, best: _Stage, held: Array, knot: Array, slope: Array
+) -> tuple[Outcome, Array]:
+    """A coordinate whose optimum is barely off its kink looks, along the path, like one that is on it."""
+    problem = search.problem.softened()
+    if not (on_kink := held & (slope > 0) & (problem.edges == 0)).any() or problem.is_boxed:
+        return outcome, held
+    push = abs(diagnosis.remaining_slope(search.beside(problem), outcome.vector, Order.EXACT, outcome.axes)[0])
+    if not (loose := on_kink & (push > slope * (1 + _SLACK))).any():
+        return outcome, held
+    with search.on(problem.holding(held & ~loose)) as smooth:
+        freed = dense.finish(smooth, (_placed(problem, best, best.vector, held & ~loose, knot), None), None)
+    is_better = freed.status <= Status.NOT_IDENTIFIED and freed.value < outcome.value + diagnosis.CERTIFIED
+    return (freed, held & ~loose) if is_better else (outcome, held)
 
 
 def _placed(problem: Problem, stage: _Stage, vector: Array, held: Array, knot: Array) -> Array:
@@ -194,7 +217,7 @@ def _judge_on_kinks(search: Search, problem: Problem, vector: Array, best: _Stag
     expected, geometry = search.beside(problem.softened(prior=tie, expected=1.0)), identity(len(vector))
     for _ in range(3):  # Each look resolves half of the digits that the last one could not.
         geometry = expected.look(vector, problem.free, Order.GAUSS_NEWTON, geometry)[0].geometry
-    weak = is_flat(geometry)
+    weak = geometry.lengths > flat_length() / 100  # Nothing else tests whether so long an axis can be trusted.
     if problem.kinks.noise and problem.objective.priors:
         geometry, weak = choose(weak.any(), (geometry, weak), _unbent(expected, vector, geometry))
     point = search.beside(problem.softened()).at(vector)

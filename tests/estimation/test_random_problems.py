@@ -52,6 +52,8 @@ def test_the_reference_catches_a_wrong_answer(monkeypatch):
     [
         pytest.param((21, 2, 23), Verdict.RIGHTLY_FLAGGED, id="a lasso's tie that a strong signal tilts"),
         pytest.param((22, 10, 3), Verdict.RIGHT, id="a corner of a box far from zero"),
+        pytest.param((23, 20, 34), Verdict.RIGHT, id="an optimum barely off its kink"),
+        pytest.param((23, 24, 4), Verdict.RIGHTLY_FLAGGED, id="a peak on one row under Laplace noise"),
         pytest.param((11, 20, 19), Verdict.RIGHT, id="a Student t that collapses on two rows"),
         pytest.param((0, 5, 8), Verdict.RIGHT, id="a bounded prior that would call the signal noise"),
         pytest.param((0, 9, 8), Verdict.RIGHT, id="a heavy-tailed prior with a mode at its centre"),
