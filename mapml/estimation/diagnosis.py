@@ -11,7 +11,9 @@ import numpy as np
 
 from mapml.arrays import Array, choose, epsilon, may_hold, namespace, under_trace
 from mapml.estimation.search import Outcome, Search
+from mapml.likelihoods import Heteroscedastic
 from mapml.objective.curvature import Report
+from mapml.objective.density import Sums
 from mapml.objective.problem import Problem
 from mapml.solvers.geometry import is_flat
 from mapml.solvers.newton import Point
@@ -111,7 +113,17 @@ def has_collapsed(problem: Problem, report: Report, rounding: Array) -> Array:
     at_wall = sums.wall > 8.0**-4 * namespace(sums).minimum(sums.targets, 1e3)
     # Very heavy tails pull a scale down so weakly that the rounding of a few interpolated rows holds it short of that.
     on_few_rows = (sums.wall > 128.0**-4 * sums.targets) & (sums.squares > 1e12 * sums.targets)
-    return at_wall | on_few_rows | (is_tiny & (rounding**2 > sums.targets / 100**2))
+    return at_wall | on_few_rows | (is_tiny & ((rounding**2 > sums.targets / 100**2) | _is_lopsided(problem, sums)))
+
+
+def _is_lopsided(problem: Problem, sums: Sums) -> Array:
+    """Whether a line's least noise is so far below its typical one that a prior has merely halted a collapse."""
+    if not (problem.is_linear and type(problem.model.likelihood) is Heteroscedastic):
+        return np.False_
+    xp = namespace(sums, problem.objective.resolution)
+    log_typical = -(sums.log_likelihood + sums.squares / 2) / sums.targets - math.log(2 * math.pi) / 2
+    log_least = xp.log(problem.objective.resolution).mean() - xp.log(sums.wall / sums.targets) / 4
+    return log_typical - log_least > math.log(1e5)
 
 
 def status_of(

@@ -54,6 +54,7 @@ def test_the_reference_catches_a_wrong_answer(monkeypatch):
         pytest.param((22, 10, 3), Verdict.RIGHT, id="a corner of a box far from zero"),
         pytest.param((23, 20, 34), Verdict.RIGHT, id="an optimum barely off its kink"),
         pytest.param((23, 24, 4), Verdict.RIGHTLY_FLAGGED, id="a peak on one row under Laplace noise"),
+        pytest.param((26, 31, 5), Verdict.RIGHTLY_FLAGGED, id="a collapse on some rows that a prior halts"),
         pytest.param((11, 20, 19), Verdict.RIGHT, id="a Student t that collapses on two rows"),
         pytest.param((0, 5, 8), Verdict.RIGHT, id="a bounded prior that would call the signal noise"),
         pytest.param((0, 9, 8), Verdict.RIGHT, id="a heavy-tailed prior with a mode at its centre"),

@@ -12,7 +12,7 @@ from sweep.problems import LINES
 
 _NATS_PER_PARAMETER = 5e-5
 _ERRORS_WITHIN = 0.03
-_DIFFERENCES = (1e-3, 1e-7, 1e-5, 0.05)  # Finer for a posterior far from Gaussian, coarser for one near rounding.
+_DIFFERENCES = (1e-3, 1e-7, 1e-5, 0.05, 1e-9)  # Finer for a posterior far from Gaussian, coarser for one near rounding.
 
 
 class Verdict(enum.Enum):
