@@ -16,9 +16,9 @@ class FitWarning(UserWarning):
 
 def listing(names: Iterable[object], most: int = 8) -> str:
     """Names joined for a message, cut short when there are many."""
-    words = [str(name) for name in names]
-    rest = f" and {len(words) - most} more" if len(words) > most else ""
-    return (", ".join(words[:most]) or "none") + rest
+    names = list(names)
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return (", ".join(map(str, names[:most])) or "none") + rest
 
 
 def suggestion(name: object, known: Iterable[object]) -> str:

@@ -66,7 +66,14 @@ def at_hand(columns: T) -> T:
 
 def take(columns: T, positions: Array) -> T:
     """The rows at `positions`, on the host unless they are traced."""
-    return jax.tree.map(lambda column: column[positions], columns)
+    return jax.tree.map(lambda column: rows_of(column, positions), columns)
+
+
+def rows_of(column: Array, positions: Any) -> Array:
+    """NumPy's `take` is quicker than indexing, but copies the whole of a table that is not contiguous."""
+    is_listed = type(positions) is np.ndarray and positions.dtype.kind == "i"
+    is_quick = is_listed and type(column) is np.ndarray and column.flags.c_contiguous
+    return column.take(positions, axis=0) if is_quick else column[positions]
 
 
 def spread_sample(rows: int, size: int) -> np.ndarray:

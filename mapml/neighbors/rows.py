@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from mapml.passes import spread_sample
+from mapml.passes import rows_of, spread_sample
 
 CELLS_IN_CACHE = 1 << 17
 
@@ -15,9 +15,7 @@ def width_of(table: np.ndarray) -> int:
 
 def flat(table: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
     """Some rows, flattened. Flattening the whole table could copy it."""
-    # `take` is quicker than indexing, but copies the whole of a table that is not contiguous.
-    quick = table.flags.c_contiguous and not isinstance(rows, slice)
-    return (table.take(rows, axis=0) if quick else table[rows]).reshape(-1, width_of(table))  # type: ignore[arg-type]
+    return rows_of(table, rows).reshape(-1, width_of(table))
 
 
 def runs(count: int, most: int) -> list[slice]:

@@ -28,16 +28,16 @@ def form_of(problem: Problem, affine: tuple[Array, Array] | None) -> Form:
 
 def entry_names(problem: Problem) -> tuple[str, ...]:
     """One for each entry of the flattened parameters, such as `coef[2]` or `coef[age, cat]`."""
-    return tuple(name for slot in problem.space.slots for name in _names(problem, slot))
+    return tuple(itertools.chain.from_iterable(_names(problem, slot) for slot in problem.space.slots))
 
 
 def coordinate_names(problem: Problem, chosen: Array) -> list[str]:
     """Names for the chosen coordinates. Under a joint constraint only the whole parameter has one."""
-    names = []
+    names: list[str] = []
     for slot, piece in zip(problem.space.slots, problem.space.split(np.asarray(chosen)), strict=True):
         if piece is not None and piece.any():
             one_to_one = slot.free_shape == slot.shape
-            names += list(np.array(_names(problem, slot))[piece.reshape(-1) != 0]) if one_to_one else [slot.label]
+            names += itertools.compress(_names(problem, slot), piece.ravel().tolist()) if one_to_one else [slot.label]
     return names
 
 
