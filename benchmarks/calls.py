@@ -226,7 +226,7 @@ def by_lstsq(x, y):
 
 
 def by_newton(x, y):
-    return linear_model.LogisticRegression(C=np.inf, solver="newton-cholesky").fit(x, y).coef_[0]
+    return linear_model.LogisticRegression(alpha=0, solver="newton-cholesky").fit(x, y).coef_[0]
 
 
 def clusters(rows):
@@ -295,7 +295,8 @@ def exports():
         cells = scipy.stats.norm.logpdf(
             y, draws["coef"] @ x.T + draws["intercept"][..., None], draws["sigma"][..., None]
         )
-        return arviz.from_dict(draws, log_likelihood={"y": cells}, observed_data={"y": y}).log_likelihood["y"].values
+        groups = {"posterior": draws, "log_likelihood": {"y": cells}, "observed_data": {"y": y}}
+        return arviz.from_dict(groups).log_likelihood["y"].values
 
     def exported(x, y):
         return mapml.interop.to_arviz(posterior(x, y), x, y).log_likelihood["y"].values

@@ -7,7 +7,6 @@ import functools
 import os
 import subprocess
 import tempfile
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -171,12 +170,9 @@ def logistic_folds(rows, columns):
 
     def theirs(x, y, **options):
         search = linear_model.LogisticRegressionCV(
-            Cs=scales**2, cv=PredefinedSplit(folds), solver="newton-cholesky", scoring="neg_log_loss", **options
+            alphas=scales**-2, cv=PredefinedSplit(folds), solver="newton-cholesky", scoring="neg_log_loss", **options
         )
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            return np.reshape(
-                search.set_params(refit=False, use_legacy_attributes=False).fit(x, y).scores_, (5, 10)
-            ).mean(axis=0)
+        return np.reshape(search.set_params(refit=False).fit(x, y).scores_, (5, 10)).mean(axis=0)
 
     def distance(answer, x, y):
         return rows * abs(answer - theirs(x, y, tol=1e-12)).max()

@@ -8,7 +8,7 @@ import dataclasses
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any, TypeAlias, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +17,9 @@ from jax.extend.core import get_opaque_trace_state
 
 from mapml.errors import InputError
 
-Array: TypeAlias = Any  # a NumPy array, a JAX array or a tracer
-Tree: TypeAlias = Any
-Params: TypeAlias = dict[str, Any]
-T = TypeVar("T")
+type Array = Any  # a NumPy array, a JAX array or a tracer
+type Tree = Any
+type Params = dict[str, Any]
 
 _PLAIN = (np.ndarray, np.generic, float, int)
 with jax.core.eval_context():
@@ -33,7 +32,7 @@ def static(**options: Any) -> Any:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
-def record(cls: type[T]) -> type[T]:
+def record[T](cls: type[T]) -> type[T]:
     """Make a class a frozen dataclass and a pytree."""
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
 
@@ -51,7 +50,7 @@ class Distant:
         """For the few methods that cannot do without; refused if they would not fit."""
         raise NotImplementedError
 
-    def changed(self, dtype: np.dtype, row_shape: tuple[int, ...]) -> "Distant":
+    def changed(self, dtype: np.dtype, row_shape: tuple[int, ...]) -> Distant:
         raise NotImplementedError
 
     def sum(self) -> Array:
@@ -71,10 +70,10 @@ class Distant:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.whole(), dtype)
 
-    def astype(self, dtype: Any) -> "Distant":
+    def astype(self, dtype: Any) -> Distant:
         return self if dtype == self.dtype else self.changed(np.dtype(dtype), self.shape[1:])
 
-    def reshape(self, rows: int, *row_shape: int) -> "Distant":
+    def reshape(self, rows: int, *row_shape: int) -> Distant:
         shape = np.broadcast_to(0, self.shape[1:]).reshape(row_shape).shape
         return self if shape == self.shape[1:] else self.changed(self.dtype, shape)
 
@@ -108,7 +107,7 @@ def may_hold(condition: Array) -> bool:
     return is_traced(condition) or bool(np.asarray(condition).any())
 
 
-def choose(condition: Array, if_true: T, if_false: T) -> T:
+def choose[T](condition: Array, if_true: T, if_false: T) -> T:
     """One of two like trees."""
     if not is_traced(condition):
         return if_true if condition else if_false
@@ -129,11 +128,11 @@ def as_float(value: Any) -> Array:
     return as_array(value, float)
 
 
-def to_host(tree: T) -> T:
+def to_host[T](tree: T) -> T:
     return jax.tree.map(lambda a: a if type(a) is np.ndarray or isinstance(a, jax.core.Tracer) else np.asarray(a), tree)
 
 
-def lengthened(tree: T, size: int) -> T:
+def lengthened[T](tree: T, size: int) -> T:
     """Host arrays with their last row repeated up to `size`."""
     return jax.tree.map(lambda a: a if len(a) == size else a.take(np.arange(size), axis=0, mode="clip"), tree)
 
@@ -142,7 +141,7 @@ def working_dtype() -> np.dtype:
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float64))
 
 
-def cast(tree: T) -> T:
+def cast[T](tree: T) -> T:
     """Every leaf as a float of the working precision, so that a 1 and a 1.0 share one compiled program."""
     dtype = working_dtype()
     if isinstance(tree, _PLAIN):

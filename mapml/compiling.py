@@ -14,10 +14,8 @@ from mapml.arrays import Array, Tree, record, static, under_trace
 _SMALL_BYTES = 1 << 21
 _MOST_PROGRAMS = 64  # of each function
 _PACK_UP_TO = 4096  # numbers in one array
-# XLA's older code generator compiles in half the time, and is slower only on large arrays. Later versions lack it.
-_SOONER = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
 
-Kinds = tuple[tuple[tuple[int, ...], np.dtype] | None, ...]  # the shape and type of each leaf that is packed
+type Kinds = tuple[tuple[tuple[int, ...], np.dtype] | None, ...]  # the shape and type of each leaf that is packed
 
 
 class Compiled:
@@ -50,10 +48,9 @@ class Compiled:
         return cells.structure.unflatten(_unpacked(np.asarray(cells.values), cells.kinds, map(np.asarray, rest)))
 
     def _program_for(self, signature: Any, *shapes: tuple[int, ...]) -> Callable[..., Any]:
-        packed = functools.wraps(self._function)(lambda *arrays: self._on_packed(signature, *arrays))
-        return jax.jit(packed, compiler_options=_SOONER)
+        return jax.jit(functools.wraps(self._function)(lambda *arrays: self._on_packed(signature, *arrays)))
 
-    def _on_packed(self, signature: Any, cells: Array, others: list[Array]) -> tuple["_Packed", list[Array]]:
+    def _on_packed(self, signature: Any, cells: Array, others: list[Array]) -> tuple[_Packed, list[Array]]:
         structure, kinds, fixed = signature
         args = structure.unflatten(_unpacked(cells, kinds, iter(others)))
         for position, value in zip(self._static, fixed, strict=True):

@@ -62,7 +62,7 @@ class Split(NamedTuple):
 
         return self.by_share(own_rows, columns)[0]
 
-    def place(self, rows: Array) -> "Shards":
+    def place(self, rows: Array) -> Shards:
         """`rows`, which every process has whole unless they are on devices already, shared out in this way."""
         if len(rows) % self.shares:
             raise InputError(f"x, y and weights differ in rows: {len(rows)} cannot be split {self.shares} ways.")
@@ -110,7 +110,7 @@ class Shards(Distant):
     def sum(self) -> Array:
         return np.asarray(run(lambda _, array: array.sum(), self))
 
-    def changed(self, dtype: np.dtype, row_shape: tuple[int, ...]) -> "Shards":
+    def changed(self, dtype: np.dtype, row_shape: tuple[int, ...]) -> Shards:
         dtype = dtype if dtype == self.dtype else jax.dtypes.canonicalize_dtype(dtype)
         is_same = (dtype, row_shape) == (self.dtype, self.shape[1:])
         return self if is_same else Shards(run(_changed, self, dtype, row_shape), self.split)

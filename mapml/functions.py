@@ -25,10 +25,10 @@ __all__ = ["add", "basis", "convnet", "grouped", "linear", "mlp", "polynomial"]
 MAX_MONOMIALS = 5000
 _ROWS_FOR_WIDTH = 4
 
-Owners = tuple[int | None, ...]  # for each column of a table, whose indicator it is, if it is one
+type Owners = tuple[int | None, ...]  # for each column of a table, whose indicator it is, if it is one
 
 
-def linear(intercept: bool = True, columns: Any = None, standardize: bool = False) -> "Linear":
+def linear(intercept: bool = True, columns: Any = None, standardize: bool = False) -> Linear:
     """`x @ coef + intercept`. Rows of any shape are flattened.
 
     `columns` picks names from a dict or frame, or positions from an array. With `standardize`, `coef` and
@@ -38,7 +38,7 @@ def linear(intercept: bool = True, columns: Any = None, standardize: bool = Fals
     return Linear(intercept, as_columns(columns), standardize)
 
 
-def polynomial(degree: int, intercept: bool = True, domain: Any = None, columns: Any = None) -> "Polynomial":
+def polynomial(degree: int, intercept: bool = True, domain: Any = None, columns: Any = None) -> Polynomial:
     """Powers 1 to `degree` of `x`; for several columns, all monomials up to that degree, lowest first.
 
     `domain=(low, high)` is mapped to [-1, 1] first, which puts the coefficients on one scale for a prior.
@@ -54,14 +54,14 @@ def polynomial(degree: int, intercept: bool = True, domain: Any = None, columns:
     return Polynomial(intercept, as_columns(columns), int(degree), domain)
 
 
-def basis(features: Callable[[Any], Any], intercept: bool = True) -> "Basis":
+def basis(features: Callable[[Any], Any], intercept: bool = True) -> Basis:
     """`features(x) @ coef + intercept`, where `features` returns one row of numbers for each row of `x`."""
     if not callable(features):
         raise InputError(f"features must be a callable features(x), not {type(features).__name__}.")
     return Basis(intercept, None, features)
 
 
-def add(intercept: bool = True, **parts: Callable[..., Any]) -> "Sum":
+def add(intercept: bool = True, **parts: Callable[..., Any]) -> Sum:
     """The sum of ready or custom functions, with one `intercept`. Each part's parameters sit under its keyword.
 
     >>> demand = add(heat=polynomial(3, columns=["temperature"]), work=linear(columns=["weekday"]))
@@ -87,7 +87,7 @@ class Term(TableReader, ReadyFunction):
     def feature_names(self, count: int) -> list[str] | None:
         return None
 
-    def conditioned(self, x: Tree) -> "tuple[Term, Array, Array] | None":
+    def conditioned(self, x: Tree) -> tuple[Term, Array, Array] | None:
         """A better conditioned term for the same functions, if there is one.
 
         With it come the matrices that take its (intercept, coef) to ours, and back.
@@ -188,7 +188,7 @@ class Polynomial(Term):
         low, high, where = domain[..., 0], domain[..., 1], namespace(domain).where
         return where(is_number, (low + high) / 2, 0.0), where(is_number, (high - low) / 2, 1.0)
 
-    def _expansion_in(self, other: "Polynomial", width: int) -> Array:
+    def _expansion_in(self, other: Polynomial, width: int) -> Array:
         """Column j expands our monomial j in those of `other`, by the binomial theorem."""
         (middle, half), (other_middle, other_half) = self._interval(width), other._interval(width)
         slope, offset = other_half / half, (other_middle - middle) / half

@@ -12,7 +12,7 @@ from mapml.data import Frame
 from mapml.errors import InputError
 
 
-def grouped(function: Callable[..., Any], by: str, local: Any) -> "Grouped":
+def grouped(function: Callable[..., Any], by: str, local: Any) -> Grouped:
     """`function(params, x)`, where each of the parameters named in `local` has one entry for each group.
 
     The column `x[by]` numbers each row's group from 0. `function` sees one row at a time, with its own group's entries,

@@ -10,7 +10,7 @@ from mapml.data.checks import EMPTY, is_missing
 from mapml.errors import InputError, listing
 from mapml.passes import derived, first_where, least, total
 
-Classes = tuple[Any, ...]
+type Classes = tuple[Any, ...]
 
 _MOST_TO_FIND = 2000  # among distant rows, where each takes a pass
 

@@ -51,7 +51,7 @@ class Lazy(Distant):
     def sum(self) -> Array:
         return sum_over(stretches(self), lambda run: self.rows(run).sum())
 
-    def changed(self, dtype: np.dtype, row_shape: tuple[int, ...]) -> "Lazy":
+    def changed(self, dtype: np.dtype, row_shape: tuple[int, ...]) -> Lazy:
         if self.function is None and dtype == self.dtype and self.source.flags.c_contiguous:
             return Lazy(self.source.reshape(len(self), *row_shape))
         return Lazy(self, lambda rows: np.asarray(rows, dtype).reshape(len(rows), *row_shape))

@@ -28,39 +28,39 @@ __all__ = [
 ]
 
 
-def gaussian(sigma: Any = None) -> "Gaussian":
+def gaussian(sigma: Any = None) -> Gaussian:
     """Normal noise around the outputs: least squares. `sigma`, one per output, is estimated unless given."""
     return Gaussian(_positive("sigma", sigma))
 
 
-def student_t(df: Any = 4, sigma: Any = None) -> "StudentT":
+def student_t(df: Any = 4, sigma: Any = None) -> StudentT:
     """Heavy-tailed noise, which outliers barely move. `sigma` and `df` are estimated where they are None."""
     return StudentT(_positive("sigma", sigma), _positive("df", df))
 
 
-def laplace(sigma: Any = None) -> "Laplace":
+def laplace(sigma: Any = None) -> Laplace:
     """Double-exponential noise: least absolute deviations. `sigma` is the mean absolute error, estimated if None."""
     return Laplace(_positive("sigma", sigma))
 
 
-def heteroscedastic() -> "Heteroscedastic":
+def heteroscedastic() -> Heteroscedastic:
     """Normal noise that varies with the input. A row of outputs is the means, then the logs of the deviations."""
     return Heteroscedastic()
 
 
-def bernoulli(classes: Any = None) -> "Bernoulli":
+def bernoulli(classes: Any = None) -> Bernoulli:
     """Two classes. The output is the log odds of the second, in sorted order unless `classes` is given."""
     if (classes := labels.as_classes(classes)) is not None and len(classes) != 2:
         raise InputError(f"bernoulli takes two classes, not {len(classes)}; use likelihoods.categorical().")
     return Bernoulli(classes)
 
 
-def categorical(classes: Any = None) -> "Categorical":
+def categorical(classes: Any = None) -> Categorical:
     """Softmax over one output per class, in sorted order unless `classes` is given."""
     return Categorical(labels.as_classes(classes))
 
 
-def poisson() -> "Poisson":
+def poisson() -> Poisson:
     """Counts. The output is the log of the rate."""
     return Poisson()
 

@@ -21,7 +21,7 @@ MAX_CORRELATED = 32
 _MOST_SHEAR = 25.0  # its sinh can still be squared in float32
 
 
-def gaussian_mixture(components: int, correlated: bool = True) -> "GaussianMixture":
+def gaussian_mixture(components: int, correlated: bool = True) -> GaussianMixture:
     """A weighted sum of Normals, for one target or a vector of them on the last axis of `y`.
 
     The last axis of the outputs holds, in the units of `y`: the log odds of each later component against the

@@ -28,7 +28,7 @@ class ReadyFunction:
         """Parameters that output the constant `baseline`, whose shape is that of one row of outputs."""
         raise NotImplementedError
 
-    def ready_parts(self) -> "dict[tuple[str, ...], ReadyFunction]":
+    def ready_parts(self) -> dict[tuple[str, ...], ReadyFunction]:
         """The ready functions that this one sums, by the path to their parameters."""
         return {(): self}
 
@@ -106,7 +106,7 @@ class Model:
             entries = {name: value for name, value in given.items() if value is not None}
             object.__setattr__(self, field, MappingProxyType(entries))
 
-    def replace(self, **changes: Any) -> "Model":
+    def replace(self, **changes: Any) -> Model:
         """A copy with some parts changed."""
         return dataclasses.replace(self, **changes)
 
@@ -117,7 +117,7 @@ class Model:
         return (self.function, self.likelihood, *(dict(getattr(self, field)) for field in _BY_NAME))
 
     @classmethod
-    def _assemble(cls, rowwise: bool, parts: tuple[Any, ...]) -> "Model":
+    def _assemble(cls, rowwise: bool, parts: tuple[Any, ...]) -> Model:
         function, likelihood, *by_name = parts
         return cls(function, likelihood, rowwise=rowwise, **dict(zip(_BY_NAME, by_name, strict=True)))
 
@@ -127,7 +127,7 @@ class Model:
         return [leaf for leaf in leaves if not callable(leaf)], (structure, code, self.rowwise)
 
     @classmethod
-    def tree_unflatten(cls, aux: Any, numbers: list[Any]) -> "Model":
+    def tree_unflatten(cls, aux: Any, numbers: list[Any]) -> Model:
         structure, code, rowwise = aux
         remaining = iter(numbers)
         leaves = [next(remaining) if leaf is None else leaf for leaf in code]

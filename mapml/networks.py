@@ -20,11 +20,11 @@ _SIDE = 3
 # These are kept by name, since JAX's own functions cannot all be pickled.
 _ACTIVATIONS = ("celu", "elu", "gelu", "leaky_relu", "relu", "selu", "sigmoid", "silu", "softplus", "tanh")
 
-Shape = tuple[int, ...]
-Activation = str | Callable[[Array], Array]
+type Shape = tuple[int, ...]
+type Activation = str | Callable[[Array], Array]
 
 
-def mlp(hidden: Any, activation: Activation = "tanh", columns: Any = None, outputs: int | None = None) -> "Perceptron":
+def mlp(hidden: Any, activation: Activation = "tanh", columns: Any = None, outputs: int | None = None) -> Perceptron:
     """Dense layers of the `hidden` widths, then a linear one. Rows of any shape are flattened.
 
     Layer i is `activation(h @ kernels[i] + biases[i])`. `activation` is a function, or its name in `jax.nn`.
@@ -38,7 +38,7 @@ def mlp(hidden: Any, activation: Activation = "tanh", columns: Any = None, outpu
     )
 
 
-def convnet(channels: Any, hidden: Any = 128, activation: Activation = "relu", outputs: int | None = None) -> "ConvNet":
+def convnet(channels: Any, hidden: Any = 128, activation: Activation = "relu", outputs: int | None = None) -> ConvNet:
     """For pictures shaped (rows, height, width) or (rows, height, width, colours).
 
     Each of `channels` is a 3x3 convolution, a 2x2 maximum, the bias and the activation. Dense layers of the

@@ -7,7 +7,7 @@ on devices it must be a module's own function, since its identity selects a comp
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,8 +28,6 @@ from mapml.arrays import (
 from mapml.devices import Shards, Split
 from mapml.lazy import Lazy, is_on_disk
 from mapml.threads import over_runs, stretches
-
-T = TypeVar("T")
 
 _STREAM_FROM_BYTES = 1 << 21
 _ROWS_AT_ONCE, _CELLS_AT_ONCE = 2048, 1 << 17
@@ -53,18 +51,18 @@ def left_in_place(*arguments: Any) -> tuple[Any, ...]:
     return tuple({k: marked(v) for k, v in a.items()} if isinstance(a, dict) else marked(a) for a in arguments)
 
 
-def together(columns: T) -> T:
+def together[T](columns: T) -> T:
     """If any of the columns is on devices, all of them, split alike."""
     split = devices.split_of(columns)
     return columns if split is None else jax.tree.map(lambda a: a if is_distant(a) else split.place(a), columns)
 
 
-def at_hand(columns: T) -> T:
+def at_hand[T](columns: T) -> T:
     """On the host, for a method that needs every row there. A file is not copied."""
     return jax.tree.map(lambda column: column.whole() if isinstance(column, Distant) else column, columns)
 
 
-def take(columns: T, positions: Array) -> T:
+def take[T](columns: T, positions: Array) -> T:
     """The rows at `positions`, on the host unless they are traced."""
     return jax.tree.map(lambda column: rows_of(column, positions), columns)
 
@@ -83,7 +81,7 @@ def spread_sample(rows: int, size: int) -> np.ndarray:
     return _spread_sample(rows, size)
 
 
-def sampled(columns: T, size: int) -> T:
+def sampled[T](columns: T, size: int) -> T:
     """About `size` rows spread over all. Those of devices stay there."""
     count, split = len(jax.tree.leaves(columns)[0]), devices.split_of(columns)
     if size >= count and (split or not is_distant(columns)):
@@ -185,7 +183,7 @@ def _by_share(split: Split, columns: Tree, function: Callable[..., Any], args: A
     return split.by_share(lambda own: (None, function(own, *args)), columns)[1]
 
 
-def _fresh(args: T) -> T:
+def _fresh[T](args: T) -> T:
     return jax.tree.map(as_array, args)
 
 

@@ -8,14 +8,12 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import threadpoolctl
 
 from mapml.arrays import Array, is_traced, precision, working_dtype
-
-T = TypeVar("T")
 
 _CELLS_PER_STRETCH = 1 << 17  # stays in a core's cache
 _STRETCHES_PER_THREAD = 3
@@ -43,7 +41,7 @@ def over_runs(runs: list[slice], function: Callable[[slice], Any], combine: Call
     return functools.reduce(combine, _by_thread(runs, lambda share: functools.reduce(combine, map(function, share))))
 
 
-def for_each(jobs: Sequence[T], function: Callable[[T], Any]) -> list[Any]:
+def for_each[T](jobs: Sequence[T], function: Callable[[T], Any]) -> list[Any]:
     """The results of long jobs, of which even two are worth a thread each."""
     if (workers := min(len(jobs), os.cpu_count() or 1, 16)) < 2:
         return list(map(function, jobs))
@@ -51,7 +49,7 @@ def for_each(jobs: Sequence[T], function: Callable[[T], Any]) -> list[Any]:
         return in_threads(jobs, function, workers)
 
 
-def in_threads(jobs: Sequence[T], function: Callable[[T], Any], workers: int) -> list[Any]:
+def in_threads[T](jobs: Sequence[T], function: Callable[[T], Any], workers: int) -> list[Any]:
     """The results, in the caller's precision. Ctrl-C returns at once, and the jobs under way end by themselves."""
     pool, dtype, device = ThreadPoolExecutor(workers), working_dtype(), jax.config.values["jax_default_device"]
 

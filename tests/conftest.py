@@ -1,13 +1,8 @@
-import os
-
 import jax
 import matplotlib
 import pytest
 
 matplotlib.use("Agg")
-# The suite's time is mostly compilation, which XLA's older code generator does a third sooner. Later versions lack it.
-if jax.__version_info__ < (0, 11):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 jax.config.update("jax_num_cpu_devices", 4)  # for the tests of sharded rows
 
 

@@ -52,7 +52,7 @@ def test_calibration_matches_scikit_learn():
     random = np.random.default_rng(0)
     probs, (y, weights) = random.dirichlet(np.ones(3), 500), random.integers(0, 3, (2, 500))
     right, confidence = (np.repeat(values, weights) for values in (probs.argmax(axis=1) == y, probs.max(axis=1)))
-    accuracy, mean_confidence = sklearn.calibration.calibration_curve(right, confidence, n_bins=10)
+    accuracy, mean_confidence = sklearn.calibration.calibration_curve(right, confidence, n_bins=10, strategy="uniform")
     rows = np.histogram(confidence, np.linspace(0.3, 1, 8))[0]
     assert_allclose(metrics.reliability_curve(y, probs, weights=weights), [mean_confidence, accuracy, rows])
     expected = rows @ abs(accuracy - mean_confidence) / rows.sum()

@@ -126,7 +126,7 @@ def test_cross_validation_standardises_on_the_training_rows_alone():
     for scale in scales:
         for fold in range(3):
             x = (TABLE - TABLE[folds != fold].mean(axis=0)) / TABLE[folds != fold].std(axis=0)
-            peer = LogisticRegression(C=scale**2, solver="newton-cholesky", tol=1e-13)
+            peer = LogisticRegression(alpha=scale**-2, solver="newton-cholesky", tol=1e-13)
             peer.fit(x[folds != fold], LABELS[folds != fold])
             expected = peer.predict_log_proba(x)[np.arange(30), (LABELS == "yes") * 1]
             assert_allclose(found.log_density[scale][folds == fold], expected[folds == fold], atol=1e-5)

@@ -122,7 +122,7 @@ def _from_objects(name: str, values: np.ndarray) -> np.ndarray:
     for index, cell in np.ndenumerate(values):
         try:
             float(cell)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             shown = cell.item() if isinstance(cell, np.generic) else cell
             if is_missing(shown):
                 raise InputError(f"{name} has {shown!r} at {place(index)}; {EMPTY}.") from None

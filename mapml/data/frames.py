@@ -16,7 +16,7 @@ from mapml.errors import InputError, listing
 from mapml.passes import derived
 from mapml.threads import each_run
 
-Coding = int | Levels  # how a column enters a table: as so many numbers a row, or as indicators of these levels
+type Coding = int | Levels  # how a column enters a table: as so many numbers a row, or as indicators of these levels
 
 _CELLS_AT_ONCE = 1 << 16
 _OWN_CODE = (
@@ -81,7 +81,7 @@ class TableReader:
     columns: tuple[Any, ...] | None
     coding: tuple[Coding, ...] | None  # for each of `columns`; empty if it was bound to an array, and None before
 
-    def readers(self) -> "list[TableReader | None]":
+    def readers(self) -> list[TableReader | None]:
         return [self]
 
     def with_coding(self, x: Tree) -> Self:
@@ -264,7 +264,7 @@ def _cells(values: Array, levels: Array | None) -> Array:
 
 
 def _joined(columns: list[Array], levels: list[Array | None]) -> Array:
-    return namespace(columns).concatenate(list(map(_cells, columns, levels)), axis=1)
+    return namespace(columns).concatenate(list(map(_cells, columns, levels, strict=True)), axis=1)
 
 
 def _apart(source: Source, packed: dict[Any, Coding]) -> tuple[dict[Any, Array], dict[Any, str]]:

@@ -11,7 +11,7 @@ from mapml.data.checks import DATES, EMPTY, TEXT_NUMBERS, is_missing, looks_like
 from mapml.data.sources import factorized, kind_of, own_order
 from mapml.errors import InputError, listing, suggestion
 
-Levels = tuple[Any, ...]
+type Levels = tuple[Any, ...]
 
 FLAG: Levels = (False, True)
 _ZERO_ONE: Levels = ("0", "1")  # As numbers, these categories would equal FLAG, which lets any number through.
@@ -105,7 +105,7 @@ def _is_date(cell: Any) -> bool:
 def _is_float(cell: Any) -> bool:
     try:
         return bool(np.isfinite(float(cell)))
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return False
 
 

@@ -9,7 +9,7 @@ from mapml.objective.arrowhead import is_grouped
 from mapml.objective.layout import DENSE_UP_TO
 from mapml.objective.problem import Problem
 
-Solver = Callable[[Search, Array, float | None], Outcome]
+type Solver = Callable[[Search, Array, float | None], Outcome]
 
 
 def solver_for(problem: Problem) -> Solver:

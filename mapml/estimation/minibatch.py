@@ -33,8 +33,6 @@ _PEAK_RATE = 0.06  # in the units of `Scaling`: 0.002 for a layer with 784 stand
 _WARM_UP = 0.05  # of the steps
 _EASING = 0.4
 _PRIORS_PER_EPOCH = 16
-# XLA keeps to 256 bits unless asked. The option is known only to the versions that were tried.
-_WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512} if jax.__version_info__ < (0, 11) else None
 _ADAM = optax.scale_by_adam(b2=0.99, eps=1e-10)
 
 
@@ -202,7 +200,7 @@ def _leg(
     return jax.lax.fori_loop(0, -(-steps // length), stretch, carried)
 
 
-_compiled_leg = jax.jit(_leg, static_argnums=0, compiler_options=_WIDE_VECTORS)
+_compiled_leg = jax.jit(_leg, static_argnums=0)
 
 
 def _rate(progress: Array) -> Array:

@@ -39,12 +39,12 @@ class Outcome(NamedTuple):
     held: Array = np.False_  # coordinates that sit on a kink, or on a bound of their box
 
     @classmethod
-    def without_axes(cls, vector: Array, value: Array, report: Report, status: Array, gap: Array) -> "Outcome":
+    def without_axes(cls, vector: Array, value: Array, report: Report, status: Array, gap: Array) -> Outcome:
         none = np.zeros(len(vector), bool)
         return cls(vector, value, report, status, gap, None, None, np.zeros(0, bool), none, 0 * none)
 
     @classmethod
-    def of_batch(cls, vectors: Array, values: Array, report: Report, is_sound: Array, axes: Array | None) -> "Outcome":
+    def of_batch(cls, vectors: Array, values: Array, report: Report, is_sound: Array, axes: Array | None) -> Outcome:
         """From a shortcut that certifies only plain modes. The rest are `STALLED`, for another solver to take over."""
         status, none = (
             np.where(is_sound, Status.CONVERGED, Status.STALLED).astype(np.int32),
@@ -68,12 +68,12 @@ class Search:
     def exhausted(self) -> Array:
         return self.steps >= self.limit
 
-    def beside(self, problem: Problem) -> "Search":
+    def beside(self, problem: Problem) -> Search:
         """For looks at a variant of the problem, which cost no steps."""
         return Search(problem, self.limit)
 
     @contextmanager
-    def on(self, problem: Problem) -> Iterator["Search"]:
+    def on(self, problem: Problem) -> Iterator[Search]:
         """For steps on a variant of the problem, out of the same budget."""
         inner = dataclasses.replace(self, problem=problem)
         yield inner

@@ -51,7 +51,7 @@ class Structured(NamedTuple):
         return jax.vjp(self.__call__, jnp.zeros(self.size, gradient.dtype))[1](gradient)[0]
 
 
-Whitening = Preconditioner | Structured
+type Whitening = Preconditioner | Structured
 
 
 class Whitener:

@@ -1,6 +1,5 @@
 """A posterior as ArviZ holds one."""
 
-import warnings
 from typing import Any
 
 import jax
@@ -18,7 +17,7 @@ MAX_POINTWISE = 250_000_000  # draws times rows
 
 
 def to_arviz(posterior: Posterior, x: Any = None, y: Any = None, *, weights: Any = None) -> Any:
-    """An `InferenceData` under ArviZ 0.23, and a `DataTree` under ArviZ 1.
+    """The draws as ArviZ's `DataTree`.
 
     A posterior does not keep its data. Given the same `x`, `y` and `weights` as it was, the result has the log
     likelihood of each row under each draw, which `arviz.loo` needs. A row of weight 2 appears twice.
@@ -30,8 +29,7 @@ def to_arviz(posterior: Posterior, x: Any = None, y: Any = None, *, weights: Any
     if y is None and not (x is None and weights is None):
         raise InputError("The log likelihood needs y as well: to_arviz(posterior, x, y).")
     try:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # ArviZ 0.23 announces 1.x daily.
-            import arviz
+        import arviz
     except ImportError as error:
         raise ImportError("to_arviz needs ArviZ: pip install arviz") from error
 
@@ -52,10 +50,7 @@ def to_arviz(posterior: Posterior, x: Any = None, y: Any = None, *, weights: Any
         pointwise, observed = _pointwise(posterior, x, y, weights)
         groups |= {"log_likelihood": {name: pointwise}, "observed_data": {name: observed}}
         dims[name] = ["row"]
-    if arviz.__version__.startswith("0."):
-        converted = arviz.from_dict(**groups, dims=dims, coords=coords)
-    else:
-        converted = arviz.from_dict(groups, dims=dims, coords=coords)
+    converted = arviz.from_dict(groups, dims=dims, coords=coords)
     converted.posterior.attrs.update(inference_library="mapml", method=posterior.method, message=posterior.message)
     return converted
 

@@ -96,7 +96,7 @@ class _Parameter:
         if leaf.constraint.everywhere:
             return True
         stays = leaf.support.positive or not is_hierarchical(self._prior)
-        same = map(np.array_equal, leaf.region.limits(), leaf.support.limits())
+        same = map(np.array_equal, leaf.region.limits(), leaf.support.limits(), strict=True)
         return stays and leaf.constraint.joint is None and all(same)
 
     def _from_region(self, leaf: Leaf, prior: Any) -> Array:

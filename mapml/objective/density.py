@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +24,6 @@ from mapml.objective.rows import Block, Rows
 from mapml.objective.space import Decoded, Space
 from mapml.objective.tracing import Traced
 from mapml.threads import in_threads
-
-T = TypeVar("T")
 
 _LONG_PASS = 1 << 23  # rows times parameters
 
@@ -56,11 +54,11 @@ class Objective:
         """Whether the curvature is a weighted Gram matrix of the features."""
         return self.function is None and not isinstance(self.likelihood, Traced)
 
-    def without_rows(self) -> "Objective":
+    def without_rows(self) -> Objective:
         """For programs that only decode parameters or weigh priors, and so serve any data."""
         return dataclasses.replace(self, rows=None, function=None, likelihood=None)  # type: ignore[arg-type]
 
-    def awaited(self, program: Callable[..., T], *args: Any) -> T:
+    def awaited[T](self, program: Callable[..., T], *args: Any) -> T:
         """`program(*args)`. JAX's own waiting is deaf to Ctrl-C, so another thread runs long passes."""
         if self.rows.count * self.space.size <= _LONG_PASS or under_trace():
             return program(*args)

@@ -31,7 +31,7 @@ class ByName:
     settings: Any = static()
 
     @classmethod
-    def of(cls, distribution: Any) -> "ByName":
+    def of(cls, distribution: Any) -> ByName:
         values, settings = distribution.tree_flatten()
         fields = dict(zip(distribution.gather_pytree_data_fields(), by_name(values), strict=True))
         return cls(fields, type(distribution), settings)

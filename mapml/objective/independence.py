@@ -33,7 +33,7 @@ def is_rowwise(function: Callable[..., Any], count: int, params: Params, *args: 
     (rows,) = jax.export.symbolic_shape("rows", constraints=["rows >= 2"])
     args = jax.tree.map(lambda a: spec(a, rows if a.shape[:1] == (count,) else None), args)
     try:
-        jaxpr = jax.make_jaxpr(lambda *a: function(*a))(jax.tree.map(spec, params), *args).jaxpr
+        jaxpr: Any = jax.make_jaxpr(lambda *a: function(*a))(jax.tree.map(spec, params), *args)
     except Exception:  # It traced at the real shape, so any failure here means that it relies on the count.
         return False
     results = [v.aval.shape for v in jaxpr.outvars]

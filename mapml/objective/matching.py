@@ -73,7 +73,7 @@ def complete(model: Model, params: Params) -> Params:
         spec = as_arrays(f"fixed[{name!r}]", spec)
         values, structure = jax.tree.flatten(params.setdefault(name, spec))
         fixed = per_leaf(f"fixed[{name!r}]", spec, params[name], is_array)
-        params[name] = structure.unflatten(map(hold, values, fixed))
+        params[name] = structure.unflatten(map(hold, values, fixed, strict=True))
     return params
 
 

@@ -100,7 +100,7 @@ class Parts:
         """A row may be costly to the user's own code, so a few of them get fewer more, and a lone one none."""
         return padded_count(rows) if self.is_ready or rows > 16 else 1 if rows == 1 else 16
 
-    def resized(self, rows: int) -> "Parts | None":
+    def resized(self, rows: int) -> Parts | None:
         """The same parts for blocks of `rows` rows, or None if rows may not be split or added.
 
         Code with the same trace does the same to these rows, so the proof and the new trace are kept for it.

@@ -120,18 +120,18 @@ class Problem:
             and not any(isinstance(group, Traced) for group in self.objective.priors)
         )
 
-    def over_coordinates(self) -> "Problem":
+    def over_coordinates(self) -> Problem:
         """The posterior as a density over the unconstrained vector, which takes the Jacobian."""
         return dataclasses.replace(self._with(jacobian=cast(1)), is_density=True)
 
-    def on_sample(self) -> "Problem":
+    def on_sample(self) -> Problem:
         assert self.sample is not None
         return dataclasses.replace(self._with(rows=self.sample), sample=None)
 
-    def softened(self, **widths: Array) -> "Problem":
+    def softened(self, **widths: Array) -> Problem:
         return self._with(softening=cast(Softening(**widths)))
 
-    def without_boxes(self) -> "Problem":
+    def without_boxes(self) -> Problem:
         """With every bound mapped away to infinity, and otherwise the same coordinates."""
         regions, standing = (
             [dataclasses.replace(r, boxed=False) for r in rs] for rs in (self.regions, self.space.regions)
@@ -142,7 +142,7 @@ class Problem:
             self._with(space=space), regions=regions, start=start, edges=edges_of(space, regions)
         )
 
-    def holding(self, held: Array) -> "Problem":
+    def holding(self, held: Array) -> Problem:
         return dataclasses.replace(self, free=self.free & ~held, sample=None)
 
     def priors_of(self, model: Model) -> dict[int, Any]:
@@ -154,18 +154,18 @@ class Problem:
         ]
         return {i: prior for i, prior in enumerate(priors) if prior is not None}
 
-    def with_priors(self, priors: dict[int, Any]) -> "Problem":
+    def with_priors(self, priors: dict[int, Any]) -> Problem:
         """The same rows under priors of the same kinds and supports."""
         by_slot = [priors.get(i) for i in range(len(self.priors))]
         return dataclasses.replace(self._with(priors=(cast(priors),)), priors=by_slot)
 
-    def with_data(self, data: Data) -> "Problem":
+    def with_data(self, data: Data) -> Problem:
         """Other rows of the same shapes, for a function that is not linear."""
         resolution = None if self.objective.resolution is None else resolution_of(data.y, data.weights)
         changed = dataclasses.replace(self._with(resolution=resolution), data=data)
         return dataclasses.replace(changed, objective=changed.in_one_block(), sample=None)
 
-    def with_weights(self, weights: Array) -> "Problem":
+    def with_weights(self, weights: Array) -> Problem:
         """The same rows counted differently, in the same coordinates."""
         layout = self.rearrange(data := self.data._replace(weights=weights))
         return dataclasses.replace(self._with(space=layout.space, rows=layout.rows), data=data, sample=layout.sample)
@@ -180,7 +180,7 @@ class Problem:
         rows = jax.device_put(lay_out(columns, len(y)))
         return self._with(rows=rows, function=parts.function, likelihood=parts.likelihood, space=space).objective
 
-    def _with(self, **changes: Any) -> "Problem":
+    def _with(self, **changes: Any) -> Problem:
         return dataclasses.replace(self, objective=dataclasses.replace(self.objective, **changes))
 
 

@@ -10,15 +10,15 @@ import numpy as np
 from jax.extend import core
 
 _DERIVATIVE_RULES = ("custom_jvp_call", "custom_vjp_call")
-_CALLS = ("jit", "pjit", "closed_call", *_DERIVATIVE_RULES)
+_CALLS = ("jit", "closed_call", *_DERIVATIVE_RULES)
 
 
 class Program:
     """A jaxpr, whose captured arrays stay outside it as arguments."""
 
-    def __init__(self, closed: Any) -> None:
-        # A program outlives its call, so it must not keep the captured arrays, as newer jaxprs would.
-        self.traced = core.ClosedJaxpr(closed.jaxpr, [None] * len(closed.consts)).jaxpr
+    def __init__(self, jaxpr: core.Jaxpr) -> None:
+        # A program outlives its call, so it must not keep the captured arrays.
+        self.traced = jaxpr.with_consts([None] * len(jaxpr.consts))
         self.key = _fingerprint(self.traced)
         if any(eqn.primitive.name == "custom_jvp_call" for eqn in equations(self.traced)):
             self.key = (self.key, _derivative_fingerprint(self.traced))
@@ -54,8 +54,7 @@ def interned(program: Program) -> Program:
 
 def called(eqn: Any) -> Any:
     """The jaxpr of an equation that merely calls one."""
-    inner = eqn.params.get("jaxpr", eqn.params.get("call_jaxpr")) if eqn.primitive.name in _CALLS else None
-    return getattr(inner, "jaxpr", inner)
+    return eqn.params.get("jaxpr", eqn.params.get("call_jaxpr")) if eqn.primitive.name in _CALLS else None
 
 
 def equations(jaxpr: Any) -> Iterator[Any]:
@@ -84,8 +83,8 @@ def _fingerprint(jaxpr: Any) -> Hashable:
 
 
 def _content(value: Any) -> Hashable:
-    if hasattr(value, "eqns"):
-        return _fingerprint(getattr(value, "jaxpr", value)), _content(getattr(value, "consts", ()))
+    if isinstance(value, core.Jaxpr):
+        return _fingerprint(value), _content(value.consts)
     if isinstance(value, dict):
         return _content(sorted(value.items()))
     if isinstance(value, tuple | list):
@@ -136,15 +135,11 @@ def _rewritten(eqn: Any) -> Any:
     if name == "sqrt" or (name == "pow" and not whole_power):
         return _as_call(eqn, _safe_root)
     if name == "custom_vjp_call":
-        return _as_call(eqn, core.jaxpr_as_fun(_rewrite_closed(eqn.params["call_jaxpr"])))
-    if name in (*_CALLS[:3], "scan", "while"):
-        inner = {key: _rewrite_closed(value) for key, value in eqn.params.items() if hasattr(value, "consts")}
+        return _as_call(eqn, core.jaxpr_as_fun(_rewrite(eqn.params["call_jaxpr"])))
+    if name in (*_CALLS[:2], "scan", "while"):
+        inner = {key: _rewrite(value) for key, value in eqn.params.items() if isinstance(value, core.Jaxpr)}
         return eqn.replace(params=eqn.params | inner)
     return eqn
-
-
-def _rewrite_closed(closed: Any) -> Any:
-    return core.ClosedJaxpr(_rewrite(closed.jaxpr), closed.consts)
 
 
 def _as_call(eqn: Any, function: Any) -> Any:

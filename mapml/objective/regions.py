@@ -25,7 +25,7 @@ class Region:
     def everywhere(self) -> bool:
         return self.bounds is None and self.joint is None
 
-    def __and__(self, other: "Region") -> "Region":
+    def __and__(self, other: Region) -> Region:
         if self.everywhere or other.everywhere:
             return other if self.everywhere else self
         joint = other.joint if self.joint is None else self.joint

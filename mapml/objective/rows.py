@@ -1,7 +1,7 @@
 """Passes over the rows, a block at a time, without copying the user's arrays."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,6 @@ from mapml.devices import Split, arrays_of, split_of
 from mapml.lazy import Lazy
 from mapml.objective.streams import ALIGNMENT, Stream, Window, aligned
 from mapml.passes import take, together
-
-T = TypeVar("T")
 
 _PLAIN_SUM_UP_TO = 8  # blocks
 _COPY_BELOW_BYTES = 1 << 21
@@ -54,19 +52,19 @@ class Rows:
     def spans_processes(self) -> bool:
         return self.split is not None and self.split.spans_processes
 
-    def beside(self, tree: T) -> T:
+    def beside[T](self, tree: T) -> T:
         """Host arrays placed as a program over these rows returns them, so that both share its compilation."""
         return tree if self.split is None else self.split.on_each(tree)
 
-    def total(self, function: Callable[[Block], T]) -> T:
+    def total[T](self, function: Callable[[Block], T]) -> T:
         """The sum of `function` over blocks that hold each row once. Every block has weights."""
         return self.total_and_each(lambda block: (function(block), None))[0]
 
-    def total_and_each(self, function: Callable[[Block], tuple[T, Tree]]) -> tuple[T, Tree]:
+    def total_and_each[T](self, function: Callable[[Block], tuple[T, Tree]]) -> tuple[T, Tree]:
         """As `total` for the first result of `function`. Its second has an entry per row, and is kept for all."""
         return self.by_share(lambda own: own._in_blocks(function))
 
-    def by_share(self, function: Callable[..., tuple[T, Tree]], *per_row: Tree) -> tuple[T, Tree]:
+    def by_share[T](self, function: Callable[..., tuple[T, Tree]], *per_row: Tree) -> tuple[T, Tree]:
         """As `total_and_each`, for a function of each device's own `Rows` and entries of `per_row`."""
         if self.split is None:
             return function(self, *per_row)
@@ -85,10 +83,10 @@ class Rows:
             block = jax.tree.map(jax.vmap(jnp.where), jax.tree.map(lambda _: inner == positions, block), block, edge)
         return self._finish(self._centred(block), jnp.ones(len(positions), bool))
 
-    def _share(self, columns: Block) -> "Rows":
+    def _share(self, columns: Block) -> Rows:
         return Rows(columns, None, self.centre, self.count // self.shares, self.block)
 
-    def _in_blocks(self, function: Callable[[Block], tuple[T, Tree]]) -> tuple[T, Tree]:
+    def _in_blocks[T](self, function: Callable[[Block], tuple[T, Tree]]) -> tuple[T, Tree]:
         if self.count == self.block:
             whole = self._read(lambda column: column.read(0, self.count), lambda column: column)
             return function(self._finish(self._centred(whole), jnp.ones(self.count, bool)))
@@ -179,12 +177,12 @@ def padded_count(rows: int) -> int:
     return max(32, -(-rows // step) * step)
 
 
-def concatenated(pieces: list[T]) -> T:
+def concatenated[T](pieces: list[T]) -> T:
     """Like trees, one after another on their first axis."""
     return jax.tree.map(lambda *leaves: np.concatenate(leaves), *pieces)
 
 
-def _summed(of_block: Callable[[Array], tuple[T, Tree]], blocks: int) -> tuple[T, Tree]:
+def _summed[T](of_block: Callable[[Array], tuple[T, Tree]], blocks: int) -> tuple[T, Tree]:
     """In single precision, what each addition rounds away is carried into the next (Kahan's sum)."""
 
     def add(carried: tuple[T, T | None], index: Array) -> tuple[tuple[T, T | None], Tree]:

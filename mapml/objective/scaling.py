@@ -43,7 +43,7 @@ _PLAIN_UNIT = 0.3  # for a bias, a logarithm, or a value that gives no hint
 _LAST_LAYER_START = 0.3  # of a unit, so that the first outputs are near the baseline
 _OFFSET_IN_FLOAT32 = 100  # in standard deviations: it costs two of seven digits
 
-Path = tuple[Any, ...]
+type Path = tuple[Any, ...]
 
 
 @record
@@ -266,5 +266,5 @@ def _moved(leaf: Leaf, move: Array) -> Array:
 
 def _normal(key: Any, shapes: list[tuple[int, ...]]) -> list[Array]:
     if is_traced(key):
-        return list(map(jax.random.normal, jax.random.split(as_key(key), len(shapes)), shapes))
+        return list(map(jax.random.normal, jax.random.split(as_key(key), len(shapes)), shapes, strict=True))
     return list(map(host_random(key).standard_normal, shapes))

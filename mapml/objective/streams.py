@@ -16,7 +16,7 @@ from mapml.lazy import Lazy
 ALIGNMENT = 64
 _HALF = 1 << 16  # JAX narrows what passes to and from the host to 32 bits, so positions go in two halves
 _NUMBERS = itertools.count()
-_OPEN: "weakref.WeakValueDictionary[int, Lazy]" = weakref.WeakValueDictionary()
+_OPEN: weakref.WeakValueDictionary[int, Lazy] = weakref.WeakValueDictionary()
 
 
 @record
@@ -28,7 +28,7 @@ class Window:
     row_shape: tuple[int, ...] = static()
 
     @classmethod
-    def onto(cls, column: np.ndarray) -> "Window":
+    def onto(cls, column: np.ndarray) -> Window:
         cells = np.ascontiguousarray(column).reshape(-1)
         skipped = -cells.ctypes.data % ALIGNMENT // cells.itemsize
         # Its length must not depend on the address, or each new array would compile again.
@@ -52,7 +52,7 @@ class Stream:
     dtype: np.dtype = static()
 
     @classmethod
-    def of(cls, column: Lazy) -> "Stream":
+    def of(cls, column: Lazy) -> Stream:
         _OPEN[number := next(_NUMBERS)] = column
         return cls(np.int32(number), column.shape[1:], column.dtype)
 

@@ -80,10 +80,10 @@ def _remembered(role: str, function: Callable[..., Any], structure: Any, specs: 
 
 def _afresh(role: str, function: Callable[..., Any], params: Params, args: tuple[Tree, ...]) -> Traced:
     def traced() -> Traced:
-        closed, result = call(role, jax.make_jaxpr(lambda *a: function(*a), return_shape=True), params, *args)
-        captured = [np.array(value) if isinstance(value, np.ndarray) else value for value in closed.consts]
+        jaxpr, result = call(role, jax.make_jaxpr(lambda *a: function(*a), return_shape=True), params, *args)
+        captured = [np.array(value) if isinstance(value, np.ndarray) else value for value in jaxpr.consts]
         parameters = tuple((name, len(jax.tree.leaves(params[name]))) for name in sorted(params))
-        return Traced(captured, interned(Program(closed)), parameters, jax.tree.structure(result))
+        return Traced(captured, interned(Program(jaxpr)), parameters, jax.tree.structure(result))
 
     found = traced()
     if _may_be_rounded(found.captured) and not found.program.captures_checked:
@@ -137,14 +137,14 @@ def dtypes_for(x: Tree, attempt: Callable[[Tree], Any]) -> tuple[Tree, Any]:
     kept = {i for i, leaf in enumerate(leaves) if leaf.dtype.kind in "biu"}
     try:
         return with_integers(set())
-    except (TypeError, IndexError):
+    except TypeError, IndexError:
         if not kept:
             raise
     accepted = with_integers(kept)
     for position in sorted(kept):
         try:
             accepted = with_integers(kept - {position})
-        except (TypeError, IndexError):
+        except TypeError, IndexError:
             continue
         kept -= {position}
     return accepted

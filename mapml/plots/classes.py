@@ -35,7 +35,7 @@ def confusion(prediction: Any, y: Any, *, names: Any = None, ax: Axes | None = N
     ax.set_xticks(ticks, shown[:: ticks.step], **slant)
     ax.set_yticks(ticks, shown[:: ticks.step])
     ax.set(xlabel="predicted", ylabel="true", title=f"accuracy {counts.trace() / counts.sum():.1%}")
-    for i, j in np.argwhere(counts) if len(classes) <= _MOST_WRITTEN else ():
+    for i, j in np.argwhere(counts).tolist() if len(classes) <= _MOST_WRITTEN else ():
         colour, size = "white" if shares[i, j] > 0.55 else "0.1", min(10, 80 / len(classes))
         ax.text(j, i, str(counts[i, j]), ha="center", va="center", color=colour, fontsize=size)
     return ax
@@ -67,7 +67,7 @@ def class_names(labels: Any, names: Any) -> list[str]:
     """Each label as text that is safe to draw: `names[label]`, or the label itself."""
     try:
         return [plain(label if names is None else names[label]) for label in labels]
-    except (LookupError, TypeError):
+    except LookupError, TypeError:
         raise InputError(f"names must be a list or dict with an entry for each label: {listing(labels)}.") from None
 
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,6 @@ from mapml.compiling import compiled
 from mapml.objective.distributions import row_log_densities, sample_like, unwrapped
 from mapml.objective.programs import equations
 from mapml.objective.tracing import Traced
-
-T = TypeVar("T")
 
 _CELLS_PER_CHUNK = 1 << 18
 SIMULATIONS = 4000  # stand in for a mean, variance or CDF that NumPyro does not have
@@ -49,7 +47,7 @@ class Mixture:
         key = key if self.first_row is None else jax.random.fold_in(key, self.first_row)
         return sample_like(self.component(index % self.count), jax.random.fold_in(key, index), self.shape)
 
-    def average(self, function: Callable[[Array], T], count: int | None = None) -> T:
+    def average[T](self, function: Callable[[Array], T], count: int | None = None) -> T:
         """The mean of `function(i)` for i below `count`, by default the number of draws."""
         count = count or self.count
         sums = self._fold(function, count, 0.0, lambda values: values.sum(axis=0), jnp.add)
@@ -60,7 +58,7 @@ class Mixture:
         reduce = functools.partial(jax.nn.logsumexp, axis=0)
         return self._fold(function, self.count, -jnp.inf, reduce, jnp.logaddexp) - math.log(self.count)
 
-    def _fold(self, function: Callable[[Array], T], count: int, nothing: float, reduce: Any, combine: Any) -> T:
+    def _fold[T](self, function: Callable[[Array], T], count: int, nothing: float, reduce: Any, combine: Any) -> T:
         if count == 1:
             return function(0)
         cells = math.prod(self.shape)

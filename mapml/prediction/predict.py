@@ -32,7 +32,7 @@ from mapml.results.form import Result, upper_tail
 from mapml.results.tables import Table, Tabular
 
 
-def predict(result: Result, x: Any, noise: bool = True) -> "Prediction":
+def predict(result: Result, x: Any, noise: bool = True) -> Prediction:
     """The distribution of y at the rows of `x`; with `noise=False`, that of E[y | x].
 
     A `Fit` plugs in its estimate. A `Posterior` averages over its draws.

@@ -1,7 +1,7 @@
 """A point estimate."""
 
 import dataclasses
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,8 +12,6 @@ from mapml.errors import InputError
 from mapml.results.form import Form, Result, flatten, unflatten, upper_tail
 from mapml.results.tables import Table, number
 from mapml.status import Status
-
-F = TypeVar("F", bound="Fit")
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -62,7 +60,7 @@ class Fit(Result):
             namespace(self.rows).log(self.rows) * self.rank - 2 * self.log_likelihood if self.method == "ML" else None
         )
 
-    def __getitem__(self, index: Any) -> "Fit":
+    def __getitem__(self, index: Any) -> Fit:
         """A member of a batch, or some of them."""
         if not np.ndim(self.status):
             raise TypeError("This Fit is a single fit, not a batch. Its estimates are in params.")
@@ -97,10 +95,10 @@ class Fit(Result):
         if self.variances is not None:
             errors, (low, high) = self._flat_errors(), self._flat_interval(0.95)
             columns = {
-                "estimate": list(map(number, values, errors)),
+                "estimate": list(map(number, values, errors, strict=True)),
                 "std error": [number(error, digits=3) for error in errors],
-                "2.5%": list(map(number, low, errors)),
-                "97.5%": list(map(number, high, errors)),
+                "2.5%": list(map(number, low, errors, strict=True)),
+                "97.5%": list(map(number, high, errors, strict=True)),
             }
         summary = f"log likelihood {self.log_likelihood:.6g}, "
         summary += f"log prior {self.log_prior:.6g}" if self.aic is None else f"AIC {self.aic:.6g}, BIC {self.bic:.6g}"
@@ -145,7 +143,7 @@ class Fit(Result):
         return unflatten(flat, self.params, np.ndim(self.status))
 
 
-def register(cls: type[F], *host_only: str) -> type[F]:
+def register[F: Fit](cls: type[F], *host_only: str) -> type[F]:
     """Make a kind of fit a pytree, which leaves out its text and its `host_only` fields."""
     dropped = ["note", "history", *host_only]
     kept = [field.name for field in dataclasses.fields(cls) if field.name not in ("method", *dropped)]

@@ -12,7 +12,7 @@ from mapml.errors import InputError
 from mapml.model import Model
 from mapml.results.tables import Tabular
 
-RowShapes = tuple[tuple[Any, tuple[int, ...]], ...]
+type RowShapes = tuple[tuple[Any, tuple[int, ...]], ...]
 
 
 @record

@@ -69,10 +69,10 @@ class Posterior(Result):
         mean, std = _mean(pooled), np.where(unknown, np.inf, _std(pooled))
         low, high = np.where(unknown, [[-np.inf], [np.inf]], _ends(0.975, pooled))
         columns = {
-            "mean": list(map(number, mean, std)),
+            "mean": list(map(number, mean, std, strict=True)),
             "std": [number(value, digits=3) for value in std],
-            "2.5%": list(map(number, low, std)),
-            "97.5%": list(map(number, high, std)),
+            "2.5%": list(map(number, low, std, strict=True)),
+            "97.5%": list(map(number, high, std, strict=True)),
         }
         chains, draws = jax.tree.leaves(self.draws)[0].shape[:2]
         if self.ess is not None and self.r_hat is not None:

@@ -20,7 +20,8 @@ class Table(NamedTuple):
         lines = [list(self.header), *self._cells()]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         aligned = [
-            "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]).rstrip() for line in lines
+            "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:], strict=True)]).rstrip()
+            for line in lines
         ]
         return "\n".join([self.title, *aligned, *(textwrap.fill(note, 100) for note in self.notes)])
 

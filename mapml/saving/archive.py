@@ -63,7 +63,7 @@ def damage_reported(path: Path) -> Iterator[None]:
     """ZIP, JSON, NumPy and NumPyro each have many errors of their own for bytes that make no sense."""
     try:
         yield
-    except (Refusal, MemoryError):
+    except Refusal, MemoryError:
         raise
     except Exception as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error).rstrip(".") or type(error).__name__

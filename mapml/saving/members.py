@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-Shape = tuple[int, ...]
+type Shape = tuple[int, ...]
 
 
 def member(tree: Any, index: Shape) -> Any:

@@ -31,7 +31,7 @@ _MOST_CELLS = 1_000_000  # in a row
 _MOST_KEPT = 128
 _TOLERANCE = 1e-4
 
-Trials = dict[str, list[np.ndarray]]  # for the function, the likelihood and the prior
+type Trials = dict[str, list[np.ndarray]]  # for the function, the likelihood and the prior
 
 
 def run(result: Result) -> tuple[Trials, Exception | None]:
@@ -58,7 +58,7 @@ def agree(saved: list[np.ndarray], found: list[np.ndarray]) -> bool:
         noise = 1e-12 + _TOLERANCE**2 * np.median(abs(old[counted])) if counted.any() else 0
         return old.shape == new.shape and np.allclose(new[counted], old[counted], _TOLERANCE, noise)
 
-    return len(saved) == len(found) and all(map(close, saved, found))
+    return len(saved) == len(found) and all(map(close, saved, found, strict=True))
 
 
 def _of_prior(form: Form, params: Params) -> dict[str, list[Any]]:
@@ -73,7 +73,7 @@ def _of_rows(form: Form, params: Params) -> dict[str, list[Any]]:
         return {}
     try:
         x, parts = _traced(form, params, len(_SIZES))
-    except (TypeError, ValueError):  # A single row broadcasts against any array of training rows that it captured.
+    except TypeError, ValueError:  # A single row broadcasts against any array of training rows that it captured.
         x, parts = _traced(form, params, 1)
     if any(isinstance(part, Traced) and part.program.forward_only for part in (parts.function, parts.likelihood)):
         return {}  # On made-up numbers, a loop such as an ODE solver's may never end.

@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
@@ -20,8 +20,6 @@ from mapml.results.fit import Fit
 from mapml.results.form import Form
 from mapml.status import Status
 from mapml.threads import for_each, one_blas_thread
-
-T = TypeVar("T")
 
 _ERRORS_UP_TO = 100  # parameters, by default: every member would keep a covariance matrix
 _VARYING = (
@@ -44,7 +42,7 @@ class Crew:
     def __init__(self, advance: Callable[[int], object]) -> None:
         self.advance = advance
 
-    def map(self, function: Callable[[T], Any], jobs: Sequence[T], counted: bool = False) -> list[Any]:
+    def map[T](self, function: Callable[[T], Any], jobs: Sequence[T], counted: bool = False) -> list[Any]:
         """With `counted`, each job is one fit on the progress bar."""
 
         def run(job: T) -> Any:

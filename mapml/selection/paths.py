@@ -99,7 +99,9 @@ def sweep(problem: Problem, models: Sequence[Model], std_errors: bool) -> Iterat
 
 def _varied(priors: list[dict[int, Any]]) -> set[int]:
     ends = priors[0], priors[-1]
-    return {slot for slot in ends[0] if not all(map(np.array_equal, *(scales_of(end[slot]) for end in ends)))}
+    return {
+        slot for slot in ends[0] if not all(map(np.array_equal, *(scales_of(end[slot]) for end in ends), strict=True))
+    }
 
 
 def _stacked(trees: list[Any]) -> Any:

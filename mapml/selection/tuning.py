@@ -32,8 +32,8 @@ _MOST_DECADES = 30  # each way from the scale that the model has
 _LEVEL = 1e-2  # nats; scores this close are not told apart
 
 # Each takes some scales.
-Path = Callable[[np.ndarray], Fit]
-Scores = Callable[[np.ndarray], tuple[np.ndarray, list[str | None]]]  # in nats, with any failure's message
+type Path = Callable[[np.ndarray], Fit]
+type Scores = Callable[[np.ndarray], tuple[np.ndarray, list[str | None]]]  # in nats, with any failure's message
 
 
 def tune_prior(

@@ -106,7 +106,7 @@ class ActiveSet:
             share = min(room.min(), 1.0)
             moving = room > share * (1 + _SLACK)  # The ridge stops a step just short of a corner that is its goal.
             self.point[self.active] = np.where(moving, np.clip(at + share * step, lower, upper), ends)
-            for position in np.flatnonzero(~moving)[::-1]:
+            for position in np.flatnonzero(~moving)[::-1].tolist():
                 self._drop(position)
             if not share < 1:
                 break

@@ -28,7 +28,7 @@ class Run(NamedTuple):
     history: Array  # the latest logged values, at `steps % HISTORY`; or None
 
 
-Measure = Callable[[Tree, Any], tuple[Tree, dict[str, Any]]]
+type Measure = Callable[[Tree, Any], tuple[Tree, dict[str, Any]]]
 
 
 def begin(params: Tree, state: Any) -> Run:

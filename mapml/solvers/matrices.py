@@ -17,7 +17,7 @@ class Dense(NamedTuple):
     def times(self, vector: Array) -> Array:
         return _times(self.matrix, vector)
 
-    def inverse(self, added: Array) -> tuple["Dense", Array]:
+    def inverse(self, added: Array) -> tuple[Dense, Array]:
         """With `added` on the diagonal; and whether that was positive definite."""
         inverse, is_definite = _invert(self.matrix + jnp.diag(added))
         return Dense(inverse), is_definite
@@ -38,7 +38,7 @@ class Arrowhead(NamedTuple):
         top = _times(self.shared, head) + jnp.tensordot(rest, self.cross, 2)
         return _join(top, _times(self.cross, head) + _times(self.local, rest))
 
-    def inverse(self, added: Array) -> tuple["_Eliminated", Array]:
+    def inverse(self, added: Array) -> tuple[_Eliminated, Array]:
         head, rest = _split(added, self.cross)
         local, are_definite = jax.vmap(lambda block, extra: _invert(block + jnp.diag(extra)))(self.local, rest)
         pulled = (local[..., None] * self.cross[:, None]).sum(axis=2)

@@ -43,7 +43,7 @@ class Viewpoint:
     reads_no_globals = True
 
     @classmethod
-    def of(cls, camera: Params) -> "Viewpoint":
+    def of(cls, camera: Params) -> Viewpoint:
         names = INTRINSICS if any(camera[name] for name in DISTORTION) else PINHOLE
         return cls(tuple(float(camera[name]) for name in names))
 

@@ -82,10 +82,10 @@ class Motion(NamedTuple):
     def apply(self, points: Any) -> Array:
         return rotate(self.rotation, points) + as_float(self.translation)
 
-    def inverse(self) -> "Motion":
+    def inverse(self) -> Motion:
         back = -as_float(self.rotation)
         return Motion(back, -rotate(back, self.translation))
 
-    def __matmul__(self, other: "Motion") -> "Motion":
+    def __matmul__(self, other: Motion) -> Motion:
         both = rotation_matrix(self.rotation) @ rotation_matrix(other.rotation)
         return Motion(rotation_vector(both), self.apply(other.translation))

@@ -22,7 +22,7 @@ class Views:
     extents: np.ndarray  # of the points along their principal axes, least first
     axes: np.ndarray  # as columns
 
-    def __getitem__(self, chosen: Any) -> "Views":
+    def __getitem__(self, chosen: Any) -> Views:
         return Views(*(getattr(self, field.name)[chosen] for field in dataclasses.fields(self)))
 
     def __len__(self) -> int:

@@ -81,7 +81,7 @@ def test_sparse_logistic_regression_matches_scikit_learn(seed):
     x, y, _ = sparse(seed)
     x, labels = x - x.mean(axis=0), y > np.median(y)
     fit = fit_map(lasso(0.7, likelihoods.bernoulli()), x, labels)
-    peer = LogisticRegression(C=0.7, l1_ratio=1, solver="saga", tol=1e-13, max_iter=10**6).fit(x, labels)
+    peer = LogisticRegression(alpha=1 / 0.7, l1_ratio=1, solver="saga", tol=1e-13, max_iter=10**6).fit(x, labels)
     assert_same_answer(fit.params["coef"], peer.coef_[0], 1e-6)
 
 

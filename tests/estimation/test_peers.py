@@ -86,7 +86,7 @@ def test_logistic_and_softmax_map_match_scikit_learn(load, likelihood, standardi
     x, y = load(return_X_y=True)
     fit = fit_map(Model(functions.linear(standardize=standardize), likelihood, {"coef": dist.Normal(0, 2)}), x, y)
     seen = preprocessing.scale(x) if standardize else x
-    expected = linear_model.LogisticRegression(C=4, solver="newton-cholesky", tol=1e-12).fit(seen, y)
+    expected = linear_model.LogisticRegression(alpha=0.25, solver="newton-cholesky", tol=1e-12).fit(seen, y)
     assert fit.status == Status.CONVERGED
     assert_allclose(fit.params["coef"], expected.coef_.T.squeeze(), atol=1e-6)
     assert_allclose(predict(fit, x[:9]).probs, expected.predict_proba(seen[:9]), atol=1e-7)

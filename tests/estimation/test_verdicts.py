@@ -134,7 +134,7 @@ def test_many_parameters_match_scikit_learn(rows):
     x, y = many_columns(rows)
     model = LOGISTIC.replace(prior={"coef": dist.Normal(0, 0.1)})
     fit = fit_map(model, x, y > 0)
-    peer = linear_model.LogisticRegression(C=0.01, solver="newton-cholesky", tol=1e-10).fit(x - 50, y > 0)
+    peer = linear_model.LogisticRegression(alpha=100, solver="newton-cholesky", tol=1e-10).fit(x - 50, y > 0)
     best = {"coef": peer.coef_[0], "intercept": peer.intercept_[0] - 50 * peer.coef_.sum()}
     assert fit.status == Status.CONVERGED
     assert fit.std_errors is None

@@ -1,7 +1,4 @@
-"""Runs under ArviZ 0.23 and 1.x."""
-
-import warnings
-
+import arviz
 import numpy as np
 import numpyro.distributions as dist
 import pandas as pd
@@ -13,9 +10,6 @@ from support import COUNTS, LINE, X, Y
 import mapml
 from mapml import InputError, Model, functions, likelihoods
 from mapml.interop import to_arviz
-
-with warnings.catch_warnings(action="ignore"):
-    import arviz
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -37,7 +31,7 @@ def test_loo_is_that_of_leaving_each_row_out(estimator):
     posterior = estimator(KNOWN_NOISE, FRAME, PRICE)
     converted = to_arviz(posterior, FRAME, PRICE)
     loo = arviz.loo(converted)
-    assert_allclose(loo.elpd_loo if hasattr(loo, "elpd_loo") else loo.elpd, exact_loo(), atol=0.15)
+    assert_allclose(loo.elpd, exact_loo(), atol=0.15)
     means = posterior.draws["coef"] @ DESIGN[:, :2].T + posterior.draws["intercept"][..., None]
     assert_allclose(converted.log_likelihood["y"], scipy.stats.norm.logpdf(PRICE, means))
     assert_allclose(converted.observed_data["y"], PRICE)

@@ -1,14 +1,10 @@
-import warnings
-
+import arviz
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import signal, stats
 
 from mapml.posterior.diagnostics import mixing, pareto_k
-
-with warnings.catch_warnings(action="ignore"):
-    import arviz
 
 
 @pytest.mark.parametrize("memory", [-0.3, 0, 0.8])

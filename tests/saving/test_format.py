@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import os
 import re
 import zipfile
 from pathlib import Path
@@ -18,8 +17,7 @@ import mapml
 from mapml.saving.distributions import ARGUMENTS
 from mapml.saving.vocabulary import RECORDS
 
-# CI also points this at files that it has just written with another version of JAX.
-FOLDER = Path(os.environ.get("MAPML_SAVED_FILES", Path(__file__).parent / "format_1"))
+FOLDER = Path(__file__).parent / "format_1"
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())
 NOT_STORED = {"tangent": {"model"}, "grouped": {"of_group", "reads_no_globals"}}
 
