@@ -13,6 +13,7 @@ from typing import Any, dataclass_transform
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.backend import backends
 from jax.extend.core import get_opaque_trace_state
 
 from mapml.errors import InputError
@@ -183,5 +184,7 @@ def precision(dtype: Any = None) -> Iterator[None]:
         double = np.dtype(dtype) == np.float64
     # The caller's mesh would claim every small program. Sharded rows bring their own.
     no_mesh = nullcontext() if is_traced_call or jax.sharding.get_abstract_mesh().empty else jax.set_mesh(None)
-    with no_mesh, jax.enable_x64(double), jax.default_matmul_precision("highest"), np.errstate(all="ignore"):
+    # A CPU always keeps every digit, but asking for that makes its matrix-vector products four times slower.
+    products = "highest" if is_traced_call or set(backends()) != {"cpu"} else None
+    with no_mesh, jax.enable_x64(double), jax.default_matmul_precision(products), np.errstate(all="ignore"):
         yield
