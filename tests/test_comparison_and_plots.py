@@ -36,6 +36,7 @@ def test_scores_match_closed_forms(comparison):
     assert "test log density" in comparison._repr_html_()
 
 
+@pytest.mark.slow
 def test_one_that_fails_is_shown_as_failed():
     labels = np.where(X > 2, "yes", "no")
     comparison = mapml.compare(LOGISTIC.replace(prior={"coef": dist.Laplace(0, 3)}), X, labels, test=(X, labels))

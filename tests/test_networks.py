@@ -69,6 +69,7 @@ def test_laplace_is_the_posterior_of_the_linearised_network(fit, curvature, vary
     assert_allclose(posterior.log_evidence, -cost(vector) - np.linalg.slogdet(precision / 2 / np.pi)[1] / 2, atol=1e-2)
 
 
+@pytest.mark.slow
 def test_nuts_is_judged_by_its_predictions_and_agrees_with_importance_sampling():
     few = slice(8)
     posterior = mapml.sample_posterior(SMALL, X[few], Y[few], draws=400)

@@ -15,7 +15,7 @@ from support import ROOT
 import mapml
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SLOW_PAGES = {"coming-from.md"}
+QUICK_PAGES = {"README.md", "tutorial.md"}
 LAYERS = [
     *[
         "errors",
@@ -64,7 +64,8 @@ def close_figures():
 
 
 @pytest.mark.parametrize(
-    "page", [pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in SLOW_PAGES)) for page in PAGES]
+    "page",
+    [pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name not in QUICK_PAGES)) for page in PAGES],
 )
 def test_a_page_runs_and_its_links_lead_somewhere(page):
     text, names = page.read_text(), {}

@@ -67,6 +67,7 @@ def test_a_failed_member_has_its_own_status():
 
 
 @pytest.mark.parametrize("noise", [likelihoods.gaussian(), likelihoods.student_t()], ids=["gaussian", "student_t"])
+@pytest.mark.slow
 def test_a_batch_under_a_prior_finds_the_same_modes(noise):
     model, ys = penalised(dist.Normal, 0.4, noise), np.outer([1, 3, 30], X) + [[0], [100], [-5]] + 0.1 * Y
     for member, y in zip(mapml.fit_batch(model, X, ys), ys, strict=True):
@@ -204,6 +205,7 @@ def test_tuning_by_cross_validation_finds_the_top_of_the_curve():
         mapml.tune_prior(penalised(dist.Normal), X, [1, -1, 0, -1, 1], "coef")
 
 
+@pytest.mark.slow
 def test_the_bootstrap_gives_the_sandwich_errors():
     random = np.random.default_rng(1)
     x = random.normal(size=300) + 2000

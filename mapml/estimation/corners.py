@@ -42,6 +42,8 @@ def solve(search: Search, start: Array, tolerance: float | None) -> Outcome:
         return outcome
     slower = _without_boxes(search, start, tolerance)
     is_tie = outcome.status == Status.NOT_IDENTIFIED and abs(slower.value - outcome.value) < diagnosis.SAME_VALUE
+    if is_tie and slower.status != Status.CONVERGED and np.any(outcome.weak):
+        return outcome  # The map to a bound bends the ridge, so the slower way stops beside it.
     if is_tie and slower.status == Status.STALLED and slower.geometry is not None:  # Rounding tilts it.
         return slower._replace(status=outcome.status, weak=slower.geometry.lengths > epsilon() ** -0.45)
     return slower

@@ -234,4 +234,8 @@ def _verdict(search: Search, point: _Point, step: _Step, arrived: bool, is_sharp
         return outcome._replace(suspects=suspects, held=held)
     axes = np.zeros((size, size))
     axes[step.chosen, : len(step.chosen)] = step.solver.axes()
-    return outcome._replace(axes=cast(axes), weak=np.zeros(size, bool), suspects=suspects, held=held)
+    # Only copies of a column are flat beyond doubt. Whether anything less is, the slower way must tell.
+    active, weak = step.chosen[step.solver.active], np.zeros(size, bool)
+    if problem.is_linear and flat.sum() == (pivots[active] < 100 * RIDGE).sum():
+        weak[: len(active)] = flat[active] & (status == Status.NOT_IDENTIFIED)
+    return outcome._replace(axes=cast(axes), weak=weak, suspects=suspects, held=held)

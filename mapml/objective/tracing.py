@@ -69,12 +69,13 @@ def trace(role: str, function: Callable[..., Any], params: Params, *args: Tree) 
     params, args = jax.tree.map(spec, (params, args))
     if getattr(function, "reads_no_globals", False):
         specs, structure = jax.tree.flatten((params, args))
-        return _remembered(role, function, structure, tuple(specs), working_dtype())
+        settings = working_dtype(), jax.config.values["jax_default_matmul_precision"]
+        return _remembered(role, function, structure, tuple(specs), settings)
     return _afresh(role, function, params, args)
 
 
 @functools.lru_cache(maxsize=32)
-def _remembered(role: str, function: Callable[..., Any], structure: Any, specs: tuple[Any, ...], dtype: Any) -> Traced:
+def _remembered(role: str, function: Callable[..., Any], structure: Any, specs: tuple[Any, ...], _: Any) -> Traced:
     return _afresh(role, function, *structure.unflatten(specs))
 
 

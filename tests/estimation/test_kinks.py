@@ -111,6 +111,7 @@ def test_boxes_match_scipy(seed):
     assert_same_answer(fit.params["coef"], Lasso(1 / 9, positive=True, tol=1e-14, max_iter=10**6).fit(x, y).coef_)
 
 
+@pytest.mark.slow
 def test_a_thousand_bounds_in_any_function():
     y = np.random.default_rng(0).normal(1, 1, (2, 1100))
     model = Model(

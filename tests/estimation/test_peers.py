@@ -137,6 +137,7 @@ def test_summer_demand_matches_the_published_coefficients():
     ("degree", "alone", "with_weekday"),
     [(1, 0.32965, 0.32080), (2, 0.21270, 0.20242), (3, 0.17872, 0.16411), (7, 0.17749, 0.16147)],
 )
+@pytest.mark.slow
 def test_held_out_error_of_demand_all_year(degree, alone, with_weekday):
     data = pd.read_csv(reference("electricity/pittsburgh_all_year.csv"))
     train, test = data[data.date < "2015"], data[data.date >= "2015"]

@@ -81,6 +81,7 @@ def test_weights_are_repeats(kind, seed, estimator):
 
 @EACH
 @pytest.mark.parametrize("estimator", [fit_ml, fit_map])
+@pytest.mark.slow
 def test_linear_shortcuts_agree_with_the_general_path(kind, seed, estimator):
     model, x, y, _ = simulated(kind, seed)
     model = model.replace(prior={"coef": dist.StudentT(5, 0, 0.5)})

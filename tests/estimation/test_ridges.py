@@ -34,3 +34,14 @@ def test_a_box_that_stops_both_copies_settles_them():
     x = np.column_stack([CELSIUS, CELSIUS + 273.15, WIND])
     fit = fit_map(Model(functions.linear(), likelihoods.gaussian(0.01), {"coef": dist.Uniform(-1.2, 1.2)}), x, Y)
     assert fit.converged and (fit.params["coef"][:2] == np.float64(1.2)).all()
+
+
+@pytest.mark.parametrize("scale", [0.1, 1, 10, 100])
+def test_copies_under_a_non_negative_lasso_leave_the_rest_as_one_column_would(scale):
+    x, y = np.column_stack([WIND, WIND, CELSIUS]) + 5, 2 * WIND - 300 * CELSIUS
+    model = Model(functions.linear(), likelihoods.gaussian(1), {"coef": dist.Laplace(0, scale)})
+    model = model.replace(constraints={"coef": dist.constraints.nonnegative})
+    twice = failing(fit_map, Status.NOT_IDENTIFIED, r"coef\[0\], coef\[1\]:", model, x, y)
+    once = fit_map(model, x[:, 1:], y)
+    assert_allclose(twice.params["coef"][:2].sum(), once.params["coef"][0], rtol=1e-8)
+    assert_allclose(twice.std_errors["intercept"], once.std_errors["intercept"], rtol=1e-4)

@@ -53,6 +53,7 @@ def test_edited_globals_are_never_stale():
     assert_allclose(fit_ml(model, X, Y).params["a"], feature @ Y / (feature @ feature) / 2, rtol=1e-12)
 
 
+@pytest.mark.slow
 def test_under_jit_with_the_model_as_an_argument():
     model = LINE.replace(prior={"coef": dist.Normal(0, 0.5)})
 

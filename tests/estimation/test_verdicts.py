@@ -130,6 +130,7 @@ def many_columns(rows, columns=1100):
 
 
 @pytest.mark.parametrize("rows", [300, 3000])
+@pytest.mark.slow
 def test_many_parameters_match_scikit_learn(rows):
     x, y = many_columns(rows)
     model = LOGISTIC.replace(prior={"coef": dist.Normal(0, 0.1)})

@@ -36,6 +36,7 @@ def test_a_where_that_hides_a_nan():
     assert_allclose(np.log(fit.params["a"]), np.mean(Y[1:] - np.log(X[1:])), rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_an_ode_solver_as_the_function():
     y = 4 * np.exp(-0.6 * X) + 0.01 * (-1) ** X
     model = Model(lambda p, t: p["a"] * jnp.exp(-p["k"] * t), likelihoods.gaussian(), init={"a": 3, "k": 1})

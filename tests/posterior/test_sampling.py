@@ -37,12 +37,14 @@ def test_regression_with_unknown_noise_has_student_t_marginals():
     assert_follows(posterior.draws["sigma"] ** 2, stats.invgamma(4.5, scale=squares / 2))
 
 
+@pytest.mark.slow
 def test_dirichlet_and_weights():
     model = Model(lambda p, x: p["share"], lambda p, f, x: dist.Categorical(f), {"share": dist.Dirichlet(np.ones(3))})
     posterior = sample_posterior(model, None, [0, 1, 2], weights=[1, 0, 6])
     assert_follows(posterior.draws["share"][..., 1], stats.beta(1, 9))
 
 
+@pytest.mark.slow
 def test_a_kinked_prior():
     prior = {"a": dist.Laplace(np.zeros(3), 1e-3)}
     posterior = sample_posterior(Model(lambda p, x: p["a"].sum(), likelihoods.gaussian(10), prior), None, [0.5])
@@ -59,6 +61,7 @@ def test_years_cost_three_gradients_a_draw():
 
 
 @pytest.mark.parametrize("unit", [1, 1e-6])
+@pytest.mark.slow
 def test_a_hierarchy_with_no_mode(unit):
     """The group means are well measured, so the centred form mixes although its density has no maximum."""
     y = unit * np.random.default_rng(0).normal(0, 5, 20)

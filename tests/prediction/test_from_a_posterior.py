@@ -33,6 +33,7 @@ def outputs(posterior):
     ],
     ids=["gaussian", "student_t", "poisson"],
 )
+@pytest.mark.slow
 def test_with_and_without_noise(likelihood, peer):
     posterior = sample_posterior(LINE.replace(likelihood=likelihood), X, Y)
     components = peer(*outputs(posterior))

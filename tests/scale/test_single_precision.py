@@ -12,6 +12,7 @@ from support import LINE, LOGISTIC, X, Y
 
 import mapml
 from mapml import Model, likelihoods
+from mapml.objective.tracing import trace
 from mapml.posterior import kernel
 from mapml.results.form import flatten
 
@@ -92,6 +93,19 @@ def test_fitting_and_predicting_lower_for_a_tpu(model):
     assert "while" in lowered_for_tpu(fitted, np.float32(INPUTS), np.float32(TARGETS > 0))
 
 
+def test_a_trace_made_for_the_cpu_is_not_reused_for_a_tpu():
+    model = LINE.replace(function=mapml.functions.mlp(2))
+    x, params = np.float32(INPUTS), mapml.init_params(model, INPUTS, TARGETS)
+    with mapml.arrays.precision(np.float32):
+        trace("function", model.function, params, x)
+
+    def outputs(params, x):
+        with mapml.arrays.precision():
+            return trace("function", model.function, params, x)(params, x)
+
+    assert "dot_general" in lowered_for_tpu(outputs, params, x)
+
+
 def test_sampling_lowers_for_a_tpu(monkeypatch):
     def lowered(*arguments):
         with mapml.arrays.precision(np.float32):
@@ -100,6 +114,7 @@ def test_sampling_lowers_for_a_tpu(monkeypatch):
 
     leg = kernel.leg
     monkeypatch.setattr(kernel, "leg", lowered)
+    monkeypatch.setattr(mapml.arrays, "backends", lambda: {"cpu", "tpu"})
     with pytest.raises(StopIteration):
         mapml.sample_posterior(LOGISTIC, INPUTS, TARGETS > 0, dtype=np.float32)
 

@@ -78,6 +78,7 @@ def test_corrupted_corners_are_withstood_and_named():
     assert_array_equal(np.sort(fit.outliers @ [256, 1]), np.arange(0, 1280, 50))
 
 
+@pytest.mark.slow
 def test_a_robust_fit_names_one_moved_corner_and_survives_many():
     pixels = simulated(0)
     pixels[2, 17, 0] += 40
@@ -105,6 +106,7 @@ def test_one_tilt_is_not_enough_either():
     failing(vision.calibrate, Status.NOT_IDENTIFIED, "in different directions", BOARD, pixels, SIZE)
 
 
+@pytest.mark.slow
 def test_intervals_cover_nine_times_in_ten():
     intervals = [vision.calibrate(BOARD, simulated(seed), SIZE).interval(0.9) for seed in range(300)]
     assert 0.86 < np.mean([low["fx"] < 800 < high["fx"] for low, high in intervals]) < 0.94
@@ -156,6 +158,7 @@ def test_the_example_and_the_uncertainty_that_it_draws(monkeypatch, tmp_path, ca
     plt.close("all")
 
 
+@pytest.mark.slow
 def test_any_grouped_function_equals_the_same_function_written_out():
     random = np.random.default_rng(0)
     x = {"patient": random.integers(12, size=80), "time": random.normal(size=80)}

@@ -58,6 +58,7 @@ def test_starry_night():
 
 
 @pytest.mark.parametrize("thickness", [0, 0.05, 1])
+@pytest.mark.slow
 def test_no_start_from_the_truth_or_from_opencv_finds_a_better_pose(thickness, compilations):
     random, count = np.random.default_rng(0), 20 * int(os.environ.get("MAPML_RANDOM_PROBLEMS", 10))
     points = [random.uniform(-1, 1, (n, 3)) * [1, 1, thickness] for n in random.integers(4, 13, count)]
