@@ -3,9 +3,10 @@
 import numpy as np
 import numpyro.distributions as dist
 
-from mapml.arrays import Array, choose, may_hold, namespace
+from mapml.arrays import Array, cast, choose, may_hold, namespace, under_trace
 from mapml.estimation.diagnosis import RISEN, status_of
-from mapml.estimation.search import Outcome
+from mapml.estimation.search import Outcome, Search
+from mapml.estimation.uncertainty import AT_THE_BOUND
 from mapml.objective.distributions import unwrapped
 from mapml.objective.problem import Problem
 from mapml.status import Status
@@ -13,17 +14,31 @@ from mapml.status import Status
 _ROUNDINGS = 30  # a column that rounding alone sets apart gives about 0.3
 _UNCURVED = (type(None), dist.Uniform, dist.Laplace, dist.Exponential)  # priors
 _LEVEL = 1e3  # a standard error, in widths of a box
+_JUMP = 1.0  # nats
 _VAGUE = 100.0  # a standard error, in the log of a parameter
 
 
 def checked(problem: Problem, outcome: Outcome) -> Outcome:
     if outcome.axes is None:
         return outcome
+    if _jumps_at_bound(problem, outcome):
+        return outcome._replace(status=np.int32(Status.NO_OPTIMUM), suspects=outcome.pinned != 0)
     redundant, endless = _redundant(problem, outcome) | _level(problem, outcome), _endless(problem, outcome)
     if not may_hold(is_false := (outcome.status <= Status.NOT_IDENTIFIED) & (redundant | endless).any()):
         return outcome
     status = status_of(endless=endless.any(), flat=True)
     return choose(is_false, outcome._replace(status=status, weak=outcome.weak | redundant | endless), outcome)
+
+
+def _jumps_at_bound(problem: Problem, outcome: Outcome) -> bool:
+    """Whether the fit beside a bound is not the fit on it, as when a peak narrows to a spike on one row."""
+    if under_trace() or problem.is_linear or outcome.status != Status.CONVERGED or not outcome.pinned.any():
+        return False
+    near, on = (
+        Search(problem, 1).at(cast(outcome.vector + far * outcome.pinned)).report.sums.log_likelihood
+        for far in (0, AT_THE_BOUND)
+    )
+    return not abs(near - on) <= _JUMP
 
 
 def _redundant(problem: Problem, outcome: Outcome) -> Array:

@@ -163,9 +163,9 @@ def _conclude(search: Search, path: _Path) -> Outcome:
     falling = diagnosis.falls_to_bound(problem, path.latest.vector) & (pinned == 0) & ~path.done
     status = choose(path.done | (outcome.status == Status.NO_OPTIMUM), outcome.status, unfinished)
     status = choose(falling.any(), np.int32(Status.NO_OPTIMUM), status)
-    return outcome._replace(
-        status=status, suspects=outcome.suspects | falling, pinned=outcome.pinned + pinned, held=held
-    )
+    gap = outcome.gap + problem.kinks.noise * best.width  # Rounding may have stopped the kinks from getting sharper.
+    suspects, pinned = outcome.suspects | falling, outcome.pinned + pinned
+    return outcome._replace(status=status, gap=gap, suspects=suspects, pinned=pinned, held=held)
 
 
 def _released(

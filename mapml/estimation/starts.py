@@ -109,9 +109,13 @@ def _nudged(problem: Problem, attempt: Callable[[Array], Attempt], best: Attempt
 
 def _within_bounds(problem: Problem, attempt: Callable[[Array], Attempt], best: Attempt) -> Attempt:
     """Further tries at a fit that may have failed because of how its bounds are mapped away."""
-    if under_trace() or best.outcome.status <= Status.EXACT_FIT:
+    if under_trace():
         return best
     start = problem.start
+    if best.outcome.status <= Status.EXACT_FIT:
+        # The log of a large parameter has fewer digits than the parameter, and kinked noise needs them all.
+        is_blunt = problem.kinks.noise and best.outcome.gap > diagnosis.CERTIFIED
+        return _fenced(problem, start, best) if is_blunt and best.outcome.status == Status.CONVERGED else best
     # A start on a bound was moved a fixed way inside, which in the user's units may be very far.
     if (moved := problem.free & (problem.edges == 1) & np.isclose(start, -STEP_INSIDE)).any():
         nearer = [cast(start - moved * further) for further in _NEARER]
@@ -122,7 +126,11 @@ def _within_bounds(problem: Problem, attempt: Callable[[Array], Attempt], best: 
         return best
     is_plain = problem.is_linear and best.outcome.status != Status.STALLED and best.steps < _CRAWLING_STEPS
     is_cut_short = best.outcome.status == Status.MAX_STEPS and best.steps < _CRAWLING_STEPS
-    if is_plain or is_cut_short or not fences.suits(problem):
+    return best if is_plain or is_cut_short else _fenced(problem, start, best)
+
+
+def _fenced(problem: Problem, start: Array, best: Attempt) -> Attempt:
+    if not fences.suits(problem):
         return best
     outcome, search = fences.solve(problem, start)
     outcome = ridges.checked(problem, outcome)

@@ -55,6 +55,7 @@ def test_the_reference_catches_a_wrong_answer(monkeypatch):
         pytest.param((23, 20, 34), Verdict.RIGHT, id="an optimum barely off its kink"),
         pytest.param((23, 24, 4), Verdict.RIGHTLY_FLAGGED, id="a peak on one row under Laplace noise"),
         pytest.param((26, 31, 5), Verdict.RIGHTLY_FLAGGED, id="a collapse on some rows that a prior halts"),
+        pytest.param((31, 29, 30), Verdict.RIGHT, id="Laplace noise finer than the log of a bounded parameter"),
         pytest.param((11, 20, 19), Verdict.RIGHT, id="a Student t that collapses on two rows"),
         pytest.param((0, 5, 8), Verdict.RIGHT, id="a bounded prior that would call the signal noise"),
         pytest.param((0, 9, 8), Verdict.RIGHT, id="a heavy-tailed prior with a mode at its centre"),
@@ -93,6 +94,11 @@ def test_problems_that_once_went_wrong(seed, expected):
 @pytest.mark.slow
 def test_kinks_that_cannot_be_sharpened_enough_are_not_called_converged():
     assert judge(draw(list(structures(21))[24], (21, 24, 1)))[0] in (Verdict.RIGHT, Verdict.WRONGLY_FLAGGED)
+
+
+@pytest.mark.slow
+def test_a_spike_on_one_row_is_not_a_peak_of_no_width():
+    assert judge(draw(list(structures(31))[29], (31, 29, 7)))[0] != Verdict.WRONG
 
 
 @pytest.mark.slow
