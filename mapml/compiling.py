@@ -14,6 +14,7 @@ from mapml.arrays import Array, Tree, record, static, under_trace
 _SMALL_BYTES = 1 << 21
 _MOST_PROGRAMS = 64  # of each function
 _PACK_UP_TO = 4096  # numbers in one array
+_OPTIMISE_FROM = 1024  # numbers in all; on fewer, optimising adds a third to the first call and saves little later
 
 type Kinds = tuple[tuple[tuple[int, ...], np.dtype] | None, ...]  # the shape and type of each leaf that is packed
 
@@ -48,7 +49,9 @@ class Compiled:
         return cells.structure.unflatten(_unpacked(np.asarray(cells.values), cells.kinds, map(np.asarray, rest)))
 
     def _program_for(self, signature: Any, *shapes: tuple[int, ...]) -> Callable[..., Any]:
-        return jax.jit(functools.wraps(self._function)(lambda *arrays: self._on_packed(signature, *arrays)))
+        packed = functools.wraps(self._function)(lambda *arrays: self._on_packed(signature, *arrays))
+        is_tiny = sum(map(math.prod, [*shapes, *(kind[0] for kind in signature[1] if kind)])) < _OPTIMISE_FROM
+        return jax.jit(packed, compiler_options={"xla_backend_optimization_level": 0} if is_tiny else None)
 
     def _on_packed(self, signature: Any, cells: Array, others: list[Array]) -> tuple[_Packed, list[Array]]:
         structure, kinds, fixed = signature

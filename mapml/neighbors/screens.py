@@ -12,7 +12,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.spatial.distance import cdist
 
 from mapml.neighbors.rows import sample, width_of
 
@@ -100,6 +99,8 @@ class Manhattan(Screen):
 
     def bounds(self, queries: np.ndarray, stored: Any) -> np.ndarray:
         if self.dtype != np.float32:
+            from scipy.spatial.distance import cdist  # slow to import
+
             return cdist(stored, self.features(queries), "cityblock")
         sums = _absolute_differences(stored[0], _in_pieces(self.features(queries), _LANES).swapaxes(1, 2))
         return np.asarray(sums)[: stored[1], : len(queries)]

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy.spatial import KDTree
 
 from mapml import memory
 from mapml.arrays import is_traced, precision, to_host
@@ -76,6 +75,8 @@ def _by_every_pair(found: Shortlist) -> Shortlist:
 
 def _by_tree(found: Shortlist, rows: np.ndarray) -> Shortlist:
     """A k-d tree's nearest, and more of them until one is clearly beyond the kth, so that no tie is missed."""
+    from scipy.spatial import KDTree  # slow to import
+
     k, power = found.k, 2 if found.metric == "l2" else 1
     for run in runs(len(rows), _SLAB_CELLS // 2 // width_of(found.train)):
         slab, count, waiting = rows[run], k + 1, np.arange(len(found.queries))
