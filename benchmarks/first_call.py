@@ -41,7 +41,7 @@ def seconds(script):
 
 if __name__ == "__main__":
     compileall.compile_dir(Path(__file__).resolve().parent.parent / "mapml", quiet=1)
-    rounds = [[seconds(script) for script in SCRIPTS.values()] for _ in range(3)]
+    rounds = [[seconds(script) for script in SCRIPTS.values()] for _ in range(5)]
     best = [min(times) for times in zip(*rounds, strict=True)]
     print("| script | seconds | over mapml's |\n| --- | --- | --- |")
     for name, taken in zip(SCRIPTS, best, strict=True):

@@ -17,7 +17,7 @@ PEER = "scikit-learn newton-cg, float32"
 
 
 def softmax(rows, peer_tolerance, minimum=None):
-    """Both get the same float32 pixels. The peer's tolerance is the loosest power of ten that ends within 0.4 nats."""
+    """Both get the same float32 pixels. A peer tolerance three times looser ends over 0.4 nats short."""
 
     def data(random):
         images = pictures.load(pictures.FASHION_MNIST)
@@ -43,7 +43,7 @@ def softmax(rows, peer_tolerance, minimum=None):
 
 
 if pictures.FASHION_MNIST.exists():
-    WORKLOADS = [softmax(60_000, 1e-5, minimum=20993.57), softmax(5000, 1e-4)]
+    WORKLOADS = [softmax(60_000, 3e-6, minimum=20993.57), softmax(5000, 3e-5)]
 else:
     WORKLOADS = []
     print(f"Skipping softmax on Fashion-MNIST: {pictures.FASHION_MNIST} not found.", file=sys.stderr)

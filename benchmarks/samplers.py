@@ -106,7 +106,7 @@ def nutpie_low_rank(model, x, y):
 
     def run(seed):
         options = {"chains": CHAINS, "draws": DRAWS, "seed": seed + 1, "progress_bar": False}
-        trace = nutpie.sample(compiled, low_rank_modified_mass_matrix=True, **options)
+        trace = nutpie.sample(compiled, adaptation="low_rank", **options)
         with jax.enable_x64():
             return jax.device_get(to_params(np.asarray(trace.posterior["z"])))
 
