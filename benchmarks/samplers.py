@@ -49,7 +49,8 @@ def numpyro_at_its_best(model, x, y, double=True, warmup=500):
     with jax.enable_x64(double), numpyro.validation_enabled(False):
         start, potential, constrain, _ = initialize_model(jax.random.key(0), as_numpyro(model, x, y))
 
-    @jax.jit
+    # Over so many rows, XLA's YNNPACK kernels keep their scratch memory until the loop ends, and fill 24 GB.
+    @jax.jit(compiler_options={"xla_cpu_experimental_ynn_fusion_type": ""} if len(y) > 50_000 else None)
     def chain(seed):
         start_key, key = jax.random.split(jax.random.key(seed, impl="philox4x32"))
         flat, unravel = ravel_pytree(start.z)
